@@ -1,0 +1,61 @@
+"""Writing files so that a failure or Ctrl-C leaves the old ones whole and no partial new one."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from .errors import InputError
+
+
+def _cannot_write(path: Path, error: OSError) -> InputError:
+    cause = error.strerror or str(error)
+    return InputError(f"Cannot write {path}: {cause}. Make room there, or choose another path.")
+
+
+@contextmanager
+def staging(path: Path) -> Iterator[Path]:
+    """A scratch folder beside `path`, so that `publish` can move its files in one step each."""
+    try:
+        with tempfile.TemporaryDirectory(prefix=".npuopt-", dir=path.parent) as folder:
+            yield Path(folder)
+    except OSError as error:
+        raise _cannot_write(path, error) from None
+
+
+def publish(staged: Path, path: Path) -> None:
+    """Put a staged file or folder in place."""
+    if staged.is_dir() and path.is_dir():
+        shutil.move(path, staged.with_name(staged.name + ".old"))
+    staged.replace(path)
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Yield a path to write a file or folder at. It becomes `path` if the block succeeds."""
+    with staging(path) as folder:
+        yield folder / path.name
+        publish(folder / path.name, path)
+
+
+def require_writable(path: Path, *, keep: tuple[Path, ...] = ()) -> None:
+    """Fail now, before any long work, if `path` cannot be written or is one of the inputs."""
+    try:
+        exists = path.exists()
+    except OSError as error:
+        raise _cannot_write(path, error) from None
+    if exists and any(other.exists() and path.samefile(other) for other in keep):
+        raise InputError(f"{path} is an input, and would be overwritten. Choose another path.")
+    if exists and not path.is_file():
+        kind = "a folder" if path.is_dir() else "not a regular file"
+        raise InputError(f"Cannot write {path}: it is {kind}. Give a file name.")
+    if not path.parent.is_dir():
+        raise InputError(f"Cannot write {path}: the folder {path.parent} does not exist. Make it.")
+    if exists and not os.access(path, os.W_OK):
+        raise InputError(f"Cannot write {path}: it is read-only. Choose another path.")
+    with staging(path):
+        pass
