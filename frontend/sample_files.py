@@ -94,7 +94,7 @@ def _in_list(path: Path, inputs: int) -> list[tuple[Path, ...]]:
 
 
 def _rows(text: str, path: Path, inputs: int) -> list[tuple[Path, ...]]:
-    rows = []
+    rows: list[tuple[Path, ...]] = []
     for number, raw in enumerate(re.split(r"\r\n?|\n", text), start=1):
         line = raw.replace("\ufeff", "").strip().rstrip("\x1a")
         if not line.strip(",;"):

@@ -262,8 +262,8 @@ def normalise(
     floats = [spec for spec in inputs if np.dtype(spec.dtype).kind == "f"]
     if not floats:
         raise InputError(
-            f"--mean and --std need a float input, but the model has {', '.join(map(str, inputs))}. "
-            "Leave them out."
+            f"--mean and --std need a float input, but the model has "
+            f"{', '.join(map(str, inputs))}. Leave them out."
         )
     pictures = [s for s in floats if len(s.shape) == 4 and images.channel_axis(s.shape) is not None]
     for spec in pictures or floats:

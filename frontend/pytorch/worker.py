@@ -1,0 +1,86 @@
+"""The child process: load the model, export it, check the export, and write an answer."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ...errors import CheckError, InputError, NpuoptError
+from .. import pickles
+from ..sniff import FileInfo, Kind
+from . import archives, check, checkpoints, export
+from .job import Conversion, Job, TorchOptions, brief
+
+
+def run(job: Job) -> Conversion:
+    torch.manual_seed(0)
+    torch.backends.mha.set_fastpath_enabled(False)  # The fused kernel has no ONNX form.
+    if "qnnpack" in torch.backends.quantized.supported_engines:
+        # The x86 engines overflow on models that were quantised to the full 8 bits.
+        torch.backends.quantized.engine = "qnnpack"
+    with warnings.catch_warnings(), torch.no_grad():
+        warnings.simplefilter("ignore")
+        if job.info.kind is Kind.TORCHSCRIPT:
+            subject = archives.load_script(job)
+        elif job.info.kind is Kind.EXPORTED_PROGRAM:
+            subject = archives.load_program(job)
+        else:
+            subject = checkpoints.load(job)
+        # Before the export, which may change the model.
+        probes = check.probe(subject)
+        path = job.folder / "converted.onnx"
+        export.write(subject, path, job)
+        return Conversion(path, job.notes, check.compare(path, subject, probes, job))
+
+
+def _forbid_pickled_code(job: Job) -> None:
+    """Backs up the audit: whichever way torch reaches an unpickler, it gets tensors only."""
+
+    def hook(event: str, arguments: tuple[Any, ...]) -> None:
+        if event == "pickle.find_class" and not pickles.PLAIN.fullmatch(".".join(arguments)):
+            raise InputError(
+                f"Loading {job.path} runs code that the file chooses ({'.'.join(arguments)!r}). "
+                f"Allow that only if you trust where it came from. {job.retry('--trust-pickle')}"
+            )
+
+    sys.addaudithook(hook)
+
+
+def _read_job() -> Job:
+    request = json.load(sys.stdin)
+    info, options = request["info"], request["options"]
+    options["source"] = options["source"] and Path(options["source"]).resolve()
+    options["input_shapes"] = [(name, tuple(shape)) for name, shape in options["input_shapes"]]
+    return Job(
+        Path(request["path"]),
+        FileInfo(Kind[info["kind"]], tuple(info["classes"]), info["container"]),
+        TorchOptions(**options),
+        Path(request["folder"]).resolve(),
+    )
+
+
+def main() -> None:
+    job = _read_job()
+    sys.argv[1:] = []  # Training scripts parse their arguments on import.
+    if job.info.kind is Kind.EXPORTED_PROGRAM and not job.options.trust_pickle:
+        _forbid_pickled_code(job)
+    answer: dict[str, Any]
+    try:
+        done = run(job)
+        answer = {"name": done.onnx_path.name, "notes": done.notes, "error": done.error}
+    except NpuoptError as error:
+        answer = {"failure": str(error), "differs": isinstance(error, CheckError)}
+    except (Exception, SystemExit) as error:
+        failure = (
+            f"Cannot convert {job.path}: {type(error).__name__}: {brief(error)}. "
+            "Export it to ONNX in the environment that trained it, and give that file."
+        )
+        answer = {"failure": failure, "differs": False}
+    (job.folder / "answer.json").write_text(json.dumps(answer))
+    os._exit(0)  # Threads that the user's code started must not keep us waiting.
