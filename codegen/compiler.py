@@ -1,0 +1,158 @@
+"""Compiling any number of graphs with one vendor process."""
+
+from __future__ import annotations
+
+import shutil
+import tempfile
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from ..files import atomic
+from ..targets.target import Target
+from .estimate import Estimate, read_rknn_estimate, read_tpu_mlir_estimate
+from .failures import Failure, clean, explain, logged_error
+from .folder import ModelSource, fill
+from .normalization import Array
+from .request import Request
+from .server import Ending, Server
+from .staging import Staged
+from .toolchains import get_toolchain, require
+
+
+@dataclass(frozen=True)
+class Build:
+    """What came of one build. `ok` says that nothing crashed, not that the outputs are right."""
+
+    log: Path
+    artifact: Path | None = None
+    cause: str | None = None  # One line, if it failed.
+    signature: str | None = None  # Equal for builds that fail in the same way.
+    estimate: Estimate | None = None
+    outputs: tuple[dict[str, Array], ...] = ()  # For each feed that the simulator finished.
+    not_simulated: str | None = None  # Why some feeds have no outputs, though nothing failed.
+    notes: tuple[str, ...] = ()
+
+    @property
+    def ok(self) -> bool:
+        return self.cause is None
+
+
+class Compiler:
+    """A target's vendor compiler, kept warm: `with Compiler(target) as c: c.build(...)`.
+
+    A missing toolchain is a ToolchainError and a bad request an InputError. Whatever the vendor's
+    code does with a model is a `Build`. One build runs at a time.
+    """
+
+    def __init__(self, target: Target, *, python: Path | None = None) -> None:
+        self.target = target
+        self.toolchain = get_toolchain(target.toolchain)
+        self._python = python or require(target.toolchain)
+        self._scratch = tempfile.TemporaryDirectory(prefix="npuopt-", ignore_cleanup_errors=True)
+        self._server: Server | None = None
+        self._builds = 0
+
+    def __enter__(self) -> Compiler:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        if self._server:
+            self._server.close()
+        self._scratch.cleanup()
+
+    def build(
+        self,
+        model: ModelSource,
+        out: Path | None = None,
+        request: Request | None = None,
+        *,
+        log: Path | None = None,
+    ) -> Build:
+        """Compile `model`, and write `out` if that and the simulator end well.
+
+        The log goes to `log`, or else beside `out`, or else where it lasts until `close`.
+        """
+        request = request or Request()
+        self._builds += 1
+        scratch = Path(self._scratch.name)
+        scratch.mkdir(mode=0o700, exist_ok=True)
+        folder, raw_log = scratch / str(self._builds), scratch / f"{self._builds}.log"
+        log = log or (out.with_name(out.name + ".log") if out else raw_log)
+        try:
+            staged = fill(model, folder, self.target, request)
+            if not (self._server and self._server.alive):
+                self._server = Server(self.toolchain, self._python, scratch)
+            raw_log.touch()
+            ending = self._server.run(folder, raw_log, request.timeout, request.simulation_timeout)
+            text = clean(raw_log.read_bytes().decode(errors="replace").replace("\r\n", "\n"))
+            raw_log.unlink()
+            with atomic(log) as draft:
+                draft.write_text(text, encoding="utf-8")
+            build = self._read(
+                Build(log, notes=tuple(staged.notes)), text, folder, staged, ending, request
+            )
+            if build.ok and out:
+                with atomic(out) as draft:
+                    shutil.copyfile(folder / f"model{self.toolchain.suffix}", draft)
+                build = replace(build, artifact=out)
+            return build
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def _read(
+        self, build: Build, log: str, folder: Path, staged: Staged, ending: Ending, request: Request
+    ) -> Build:
+        artifact = folder / f"model{self.toolchain.suffix}"
+        compiling, _, simulating = log.partition(f"Wrote {artifact.name}\n")
+        names = [*staged.origins, *(v.name for v in staged.model.graph.input)]
+        names += [tensor.name for tensor in staged.model.graph.initializer]
+        if not ending.built and ending.status is None:
+            cause = f"it did not finish in {request.timeout:g} s"
+            return _failed(build, Failure(cause, "compile: out of time"))
+        if not ending.built:
+            return _failed(build, explain(compiling, ending.status or 0, "compile", names))
+        if self.toolchain.name == "tpu-mlir":
+            build = replace(build, estimate=read_tpu_mlir_estimate(folder, staged.origins))
+        else:
+            build = replace(build, estimate=read_rknn_estimate(compiling, staged.origins))
+        if error := logged_error(compiling):
+            return _failed(build, explain(f"E {error}", 0, "compile", names))
+        if not artifact.is_file() or artifact.stat().st_size == 0:
+            return _failed(
+                build, Failure("it reported success and wrote no file", "compile: no file")
+            )
+        # RKNN-Toolkit 1.x may have no simulator, which is no fault of the model's. This is one.
+        if ending.status or "RKNN_ERR_MODEL_INVALID" in simulating:
+            failure = explain(simulating, ending.status or 0, "simulate", names)
+            return _failed(build, replace(failure, cause=f"in the simulator, {failure.cause}"))
+        return _with_outputs(build, folder, staged, ending, request)
+
+
+def _failed(build: Build, failure: Failure) -> Build:
+    return replace(build, cause=failure.cause, signature=failure.signature)
+
+
+def _with_outputs(
+    build: Build, folder: Path, staged: Staged, ending: Ending, request: Request
+) -> Build:
+    outputs = []
+    for number, sample in enumerate(request.feeds):
+        path = folder / "test" / f"{number}-simulated.npz"
+        if not path.exists():
+            why = "this release of the toolkit has no simulator, or it did not start"
+            if ending.status is None:
+                why = f"the simulator did not finish in {request.simulation_timeout:g} s"
+            build = replace(build, not_simulated=why)
+            break
+        with np.load(path) as stored:
+            arrays = [stored[f"arr_{index}"] for index in range(len(stored.files))]
+        if len(arrays) != len(staged.outputs):
+            cause = f"the compiled model has {len(arrays)} outputs, not {len(staged.outputs)}"
+            return _failed(build, Failure(cause, "simulate: wrong number of outputs"))
+        outputs.append(staged.results(arrays, sample))
+    return replace(build, outputs=tuple(outputs))

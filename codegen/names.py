@@ -1,0 +1,79 @@
+"""Names that the vendors' tables, scripts and file formats can carry, and the way back."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator
+
+import onnx
+
+_LONGEST = 150
+# TPU-MLIR passes names to numpy.savez as keywords.
+_RESERVED = ("file", "allow_pickle")
+
+
+def graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
+    yield graph
+    for node in graph.node:
+        for attribute in node.attribute:
+            if attribute.type == onnx.AttributeProto.GRAPH:
+                yield from graphs(attribute.g)
+
+
+def rename_tensors(graph: onnx.GraphProto, names: dict[str, str]) -> None:
+    for each in graphs(graph):
+        for value in (*each.input, *each.output, *each.value_info):
+            value.name = names.get(value.name, value.name)
+        for tensor in each.initializer:
+            tensor.name = names.get(tensor.name, tensor.name)
+        for node in each.node:
+            node.input[:] = [names.get(name, name) for name in node.input]
+            node.output[:] = [names.get(name, name) for name in node.output]
+
+
+def tensor_names(graph: onnx.GraphProto) -> Iterator[str]:
+    for each in graphs(graph):
+        yield from (value.name for value in each.input)
+        yield from (tensor.name for tensor in each.initializer)
+        yield from (name for node in each.node for name in node.output if name)
+
+
+class Namer:
+    """Hands out plain, unused names. One that is plain already stays as it is."""
+
+    def __init__(self, taken: Iterable[str], toolchain: str) -> None:
+        self._taken = {*taken, *_RESERVED}
+        # RKNN-Toolkit 1.x turns names into TensorFlow scopes.
+        odd = r"^[^A-Za-z0-9.]+|[^\w./-]" if toolchain == "rknn1" else r"^-|[^\w./:-]"
+        self._odd = re.compile(odd, re.ASCII)
+
+    def is_plain(self, name: str) -> bool:
+        return 0 < len(name) <= _LONGEST and name not in _RESERVED and not self._odd.search(name)
+
+    def fresh(self, wish: str) -> str:
+        stem = name = self._odd.sub("_", wish).lstrip("_")[: _LONGEST - 10]
+        if not stem or self._odd.search(stem):
+            stem = name = "t" + stem
+        number = 1
+        while name in self._taken:
+            number += 1
+            name = f"{stem}_{number}"
+        self._taken.add(name)
+        return name
+
+
+class Origins:
+    """Finds the user's node behind a vendor's layer, whose name only starts with ours."""
+
+    def __init__(self) -> None:
+        self._nodes: dict[str, str] = {}
+
+    def add(self, name: str, node: str) -> None:
+        self._nodes.setdefault(name, node)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._nodes)
+
+    def node(self, layer: str) -> str | None:
+        ends = [len(layer), *reversed([m.start() for m in re.finditer(r"[_#-]", layer)])]
+        return next((self._nodes[layer[:end]] for end in ends if layer[:end] in self._nodes), None)

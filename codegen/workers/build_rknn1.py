@@ -1,0 +1,94 @@
+"""Builds model.rknn from model.onnx with RKNN-Toolkit 1.x, as build.json says.
+
+Run `python build.py` in an environment that has rknn-toolkit 1.6.0 or later (Python 3.6 or 3.8).
+Samples in test/, if there are any, then go through the simulator, which release 1.7.5 lacks.
+This script follows the toolkit's user guide. It has not been run against the real toolkit.
+"""
+
+import json
+import os
+import sys
+import traceback
+from typing import Any, Callable, Dict
+
+import numpy as np
+
+
+def preload() -> None:
+    """Nothing: the toolkit loads TensorFlow, whose threads do not survive a fork."""
+
+
+def check(step: str, status: int) -> None:
+    if status != 0:
+        sys.exit("build.py: {} returned {}".format(step, status))
+
+
+def build(rknn: Any, settings: Dict[str, Any]) -> None:
+    # No reorder_channel: the compiled model takes channels in the ONNX model's own order.
+    options = {"target_platform": [settings["chip"]]}
+    if settings["mean"]:
+        options.update(mean_values=settings["mean"], std_values=settings["std"])
+    rknn.config(**options)  # Returns None.
+    check("load_onnx", rknn.load_onnx(model="model.onnx"))
+    if settings["calibration_samples"]:
+        check("build", rknn.build(do_quantization=True, dataset="dataset.txt"))
+    else:
+        check("build", rknn.build(do_quantization=False))
+    check("export_rknn", rknn.export_rknn(export_path="model.rknn"))
+
+
+def start_simulator(rknn: Any) -> bool:
+    try:
+        return bool(rknn.init_runtime() == 0)
+    except Exception:
+        traceback.print_exc()
+        return False
+
+
+def simulate(rknn: Any, settings: Dict[str, Any]) -> None:
+    count = len(settings["inputs"])
+    for sample in range(settings["test_samples"]):
+        inputs = [np.load("test/{}-input-{}.npy".format(sample, i)) for i in range(count)]
+        inputs = [array.astype(np.float32) for array in inputs]
+        outputs = rknn.inference(inputs=inputs, data_type="float32", data_format="nchw")
+        if outputs is None:
+            sys.exit("build.py: inference returned nothing")
+        record(sample, outputs)
+
+
+def record(sample: int, outputs: Any) -> None:
+    np.savez("test/partial.npz", *outputs)
+    os.replace("test/partial.npz", "test/{}-simulated.npz".format(sample))
+    for index, output in enumerate(outputs):
+        path = "test/{}-expected-{}.npy".format(sample, index)
+        if os.path.exists(path):
+            expected = np.load(path).astype(np.float64)
+            verdict = "shape {}, expected {}".format(output.shape, expected.shape)
+            if output.size == expected.size:
+                gap = np.linalg.norm(output.ravel() - expected.ravel())
+                verdict = "relative L2 error {:.3g}".format(gap / (np.linalg.norm(expected) or 1))
+            print("sample {}, output {}: {}".format(sample, index, verdict))
+
+
+def main(on_built: Callable[[], object] = lambda: None) -> None:
+    from rknn.api import RKNN
+
+    with open("build.json") as file:
+        settings = json.load(file)
+    rknn = RKNN(verbose=True)
+    try:
+        build(rknn, settings)
+        print("Wrote model.rknn")
+        on_built()
+        if settings["test_samples"]:
+            if start_simulator(rknn):
+                simulate(rknn, settings)
+            else:
+                print("The simulator did not start, so model.rknn is not checked.")
+    finally:
+        rknn.release()
+
+
+if __name__ == "__main__":
+    os.chdir(os.path.dirname(os.path.abspath(__file__)))
+    main()

@@ -1,0 +1,78 @@
+"""Builds model.rknn from model.onnx with RKNN-Toolkit2, as build.json says.
+
+Run `python build.py` in an environment that has rknn-toolkit2. Samples in test/, if there are any,
+then go through the simulator.
+"""
+
+import json
+import os
+import sys
+from typing import Any, Callable, Dict
+
+import numpy as np
+
+
+def preload() -> None:
+    import onnxruntime  # noqa: F401
+    import rknn.api  # noqa: F401
+
+
+def check(step: str, status: int) -> None:
+    if status != 0:
+        sys.exit("build.py: {} returned {}".format(step, status))
+
+
+def build(rknn: Any, settings: Dict[str, Any]) -> None:
+    status = rknn.config(
+        target_platform=settings["chip"], mean_values=settings["mean"], std_values=settings["std"]
+    )
+    check("config", status or 0)
+    check("load_onnx", rknn.load_onnx(model="model.onnx"))
+    # A graph with QuantizeLinear nodes brings its own scales, and must not be quantised again.
+    dataset = "dataset.txt" if settings["calibration_samples"] else None
+    check("build", rknn.build(do_quantization=dataset is not None, dataset=dataset))
+    check("export_rknn", rknn.export_rknn("model.rknn"))
+
+
+def simulate(rknn: Any, settings: Dict[str, Any]) -> None:
+    check("init_runtime", rknn.init_runtime())
+    count = len(settings["inputs"])
+    for sample in range(settings["test_samples"]):
+        inputs = [np.load("test/{}-input-{}.npy".format(sample, i)) for i in range(count)]
+        outputs = rknn.inference(inputs=inputs, data_format=["nchw"] * count)
+        if outputs is None:
+            sys.exit("build.py: inference returned nothing")
+        record(sample, outputs)
+
+
+def record(sample: int, outputs: Any) -> None:
+    np.savez("test/partial.npz", *outputs)
+    os.replace("test/partial.npz", "test/{}-simulated.npz".format(sample))
+    for index, output in enumerate(outputs):
+        path = "test/{}-expected-{}.npy".format(sample, index)
+        if os.path.exists(path):
+            expected = np.load(path).astype(np.float64)
+            verdict = "shape {}, expected {}".format(output.shape, expected.shape)
+            if output.size == expected.size:
+                gap = np.linalg.norm(output.ravel() - expected.ravel())
+                verdict = "relative L2 error {:.3g}".format(gap / (np.linalg.norm(expected) or 1))
+            print("sample {}, output {}: {}".format(sample, index, verdict))
+
+
+def main(on_built: Callable[[], object] = lambda: None) -> None:
+    from rknn.api import RKNN
+
+    with open("build.json") as file:
+        settings = json.load(file)
+    rknn = RKNN(verbose=True)  # Only then does it print its table of layers.
+    build(rknn, settings)
+    print("Wrote model.rknn")
+    on_built()
+    if settings["test_samples"]:
+        simulate(rknn, settings)
+    rknn.release()
+
+
+if __name__ == "__main__":
+    os.chdir(os.path.dirname(os.path.abspath(__file__)))
+    main()

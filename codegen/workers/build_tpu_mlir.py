@@ -1,0 +1,165 @@
+"""Builds model.bmodel from model.onnx with TPU-MLIR, as build.json says.
+
+Run `python build.py` in an environment that has tpu-mlir[onnx]. It prints each of TPU-MLIR's
+commands as it runs them. Samples in test/, if there are any, then go through the simulator.
+"""
+
+import importlib
+import json
+import os
+import runpy
+import signal
+import sys
+import traceback
+from contextlib import suppress
+from typing import Any, Callable, Dict, List
+
+import numpy as np
+
+MODES = {"fp32": "F32", "fp16": "F16", "int8": "INT8"}
+# What these give lies within the range of what they take.
+KEEPS_RANGE = (
+    "AvgPool Concat Depth2Space Flatten Interp MaxPool Permute Relu Reshape Slice Squeeze Tile "
+    "Unsqueeze Upsample"
+)
+
+
+def preload() -> None:
+    import tpu_mlir  # noqa: F401
+
+    # That import sets the library path, which only a new process reads.
+    if "TPU_MLIR_PATHS_SET" not in os.environ:
+        os.environ["TPU_MLIR_PATHS_SET"] = "1"
+        os.execv(sys.executable, [sys.executable, *sys.argv])
+    importlib.import_module("tpu_mlir.python.tools.model_transform")
+    importlib.import_module("tpu_mlir.python.tools.model_deploy")
+    with suppress(ImportError):  # Only to save time.
+        importlib.import_module("transform.OnnxConverter")
+
+
+def tool(name: str, *arguments: str) -> None:
+    """Run one of TPU-MLIR's commands in a fork, which saves importing everything again."""
+    print("$", name, *arguments, flush=True)
+    child = os.fork()
+    if child == 0:
+        try:
+            sys.argv = [os.path.join(os.environ["TPUC_ROOT"], "python", "tools", name + ".py")]
+            sys.argv += arguments
+            runpy.run_path(sys.argv[0], run_name="__main__")
+            sys.stdout.flush()
+            os._exit(0)
+        except BaseException as error:
+            if isinstance(error, SystemExit) and not error.code:
+                os._exit(0)
+            traceback.print_exc()
+            os._exit(1)
+    status = os.waitpid(child, 0)[1]
+    if os.WIFSIGNALED(status):
+        sys.exit("build.py: {} died of {}".format(name, signal.Signals(os.WTERMSIG(status)).name))
+    if status:
+        sys.exit("build.py: {} failed".format(name))
+
+
+def measured_rows(chip: str) -> Dict[str, List[float]]:
+    """Calibrate, and return each layer's threshold, least value and greatest value."""
+    tool("run_calibration", "model.mlir", "--data_list", "dataset.txt", "--chip", chip, "-o", "raw")
+    with open("raw") as file:
+        rows = [line.split() for line in file if not line.startswith("#")]
+    return {row[0]: [float(x) for x in row[1:]] for row in rows if len(row) == 4}
+
+
+def calibration_rows(settings: Dict[str, Any]) -> Dict[str, List[float]]:
+    """Each layer's range: the trained one if it has one, or else what the samples show."""
+    parser: Any = importlib.import_module("tpu_mlir.python.utils.mlir_parser")
+    measured = measured_rows(settings["chip"]) if settings["calibration_samples"] else {}
+    rows, ranges, used = dict(measured), settings["ranges"], 0
+    for op in parser.MlirParser("model.mlir").ops:
+        for name in op.outputs:
+            # The importer names a layer "<ONNX tensor>_<operator>".
+            trained = ranges.get(name if op.type == "top.Input" else name.rpartition("_")[0])
+            sources = [rows[source] for source in op.opds if source in rows]
+            if trained:
+                rows[name] = [max(abs(trained[0]), abs(trained[1])), *trained]
+                used += 1
+            elif not measured:
+                if not sources or op.type.partition(".")[2] not in KEEPS_RANGE.split():
+                    sys.exit("build.py: {} has no trained range, so --data is needed".format(name))
+                thresholds, lows, highs = zip(*sources)
+                rows[name] = [max(thresholds), min(lows), max(highs)]
+    print("Trained ranges cover {} of {} layers".format(used, len(rows)))
+    return rows
+
+
+def quantisation_flags(settings: Dict[str, Any]) -> List[str]:
+    rows = calibration_rows(settings)
+    with open("calibration_table", "w") as file:
+        for name, row in rows.items():
+            file.write("{} {:.9f} {:.9f} {:.9f}\n".format(name, *row))
+    flags = ["--calibration_table", "calibration_table"]
+    # Symmetric INT8 would spend a bit of each raw pixel on a sign that it never has.
+    in_float = [name for name in rows if name.rpartition("_")[0] in settings["float_tensors"]]
+    if in_float:
+        with open("quantize_table", "w") as file:
+            file.writelines(name + " F32\n" for name in in_float)
+        flags += ["--quantize_table", "quantize_table"]
+    return flags
+
+
+def build(settings: Dict[str, Any]) -> None:
+    names = ["--model_name", "model", "--model_def", "model.onnx", "--mlir", "model.mlir"]
+    tool("model_transform", *names)
+    flags = ["--processor", settings["chip"], "--quantize", MODES[settings["precision"]]]
+    if settings["precision"] == "int8":
+        flags += quantisation_flags(settings)
+    tool("model_deploy", "--mlir", "model.mlir", *flags, "--model", "model.bmodel")
+
+
+def in_onnx_order(outputs: Dict[str, Any], names: List[str]) -> List[Any]:
+    """An output is called "<ONNX name>_<operator>", with perhaps a cast's type after that."""
+    found = {}
+    for key, value in outputs.items():
+        stems = [key.rsplit("_", parts)[0] for parts in (0, 1, 2, 3)]
+        found[next((stem for stem in stems if stem in names), key)] = value
+    # One whose last operator was removed goes by an earlier tensor's name, but keeps its place.
+    return [found[name] for name in names] if set(found) == set(names) else list(outputs.values())
+
+
+def simulate(settings: Dict[str, Any]) -> None:
+    runner: Any = importlib.import_module("tpu_mlir.python.tools.model_runner")
+    for sample in range(settings["test_samples"]):
+        inputs = {
+            name: np.load("test/{}-input-{}.npy".format(sample, index))
+            for index, name in enumerate(settings["inputs"])
+        }
+        outputs = runner.model_inference(inputs, "model.bmodel", dump_all=False)
+        record(sample, in_onnx_order(outputs, settings["outputs"]))
+
+
+def record(sample: int, outputs: Any) -> None:
+    np.savez("test/partial.npz", *outputs)
+    os.replace("test/partial.npz", "test/{}-simulated.npz".format(sample))
+    for index, output in enumerate(outputs):
+        path = "test/{}-expected-{}.npy".format(sample, index)
+        if os.path.exists(path):
+            expected = np.load(path).astype(np.float64)
+            verdict = "shape {}, expected {}".format(output.shape, expected.shape)
+            if output.size == expected.size:
+                gap = np.linalg.norm(output.ravel() - expected.ravel())
+                verdict = "relative L2 error {:.3g}".format(gap / (np.linalg.norm(expected) or 1))
+            print("sample {}, output {}: {}".format(sample, index, verdict))
+
+
+def main(on_built: Callable[[], object] = lambda: None) -> None:
+    with open("build.json") as file:
+        settings = json.load(file)
+    build(settings)
+    print("Wrote model.bmodel")
+    on_built()
+    if settings["test_samples"]:
+        simulate(settings)
+
+
+if __name__ == "__main__":
+    preload()
+    os.chdir(os.path.dirname(os.path.abspath(__file__)))
+    main()
