@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import re
 import shutil
 import zipfile
@@ -66,7 +67,7 @@ def _refuse_training(job: Job, operator: str, arguments: dict[str, Any]) -> None
 def load_script(job: Job) -> Subject:
     with _loading(job) as copy:
         if b"ops.torchvision." in _script_source(copy):
-            import torchvision  # noqa: F401  It registers the operators.
+            importlib.import_module("torchvision")  # It registers those operators.
         model = torch.jit.load(str(copy), map_location="cpu")
     if not hasattr(model, "forward"):
         raise InputError(f"{job.path} has no forward method. Trace the model, and save it again.")
@@ -92,8 +93,6 @@ def _script_source(path: Path) -> bytes:
 
 
 def load_program(job: Job) -> Subject:
-    # Example inputs that were saved on a GPU.
-    torch.serialization.register_package(0, lambda _: None, lambda storage, _: storage)
     with _loading(job) as copy:
         program = torch.export.load(copy)
     for node in program.graph.nodes:
@@ -106,7 +105,7 @@ def load_program(job: Job) -> Subject:
     saved = pytree.tree_leaves(program.example_inputs) if program.example_inputs else []
     examples = dict(zip((spec.name for spec in specs), saved))
     fakes = {s.name: declared[s.name] for s in specs if torch.is_tensor(declared.get(s.name))}
-    inputs = {}
+    inputs: dict[str, Any] = {}
     for name, shape in _shapes(fakes, job).items():
         old = examples.get(name)
         usable = old is not None and not old.is_floating_point() and tuple(old.shape) == shape

@@ -165,7 +165,7 @@ def _for_inference(model: Any, job: Job) -> Any:
         if isinstance(module, torch.nn.GELU) and not hasattr(module, "approximate"):
             module.approximate = "none"  # Pickled before PyTorch 1.12.
         if hasattr(module, "disable_observer"):
-            module.disable_observer()  # Observers learn in eval mode too, and would move the scales.
+            module.disable_observer()  # They learn in eval mode too, which moves the scales.
         if type(module).__name__ == "FusedMovingAvgObsFakeQuantize":
             module.__class__ = type(module).__base__  # The same arithmetic, in a form that exports.
     return model

@@ -35,6 +35,7 @@ def write(subject: Subject, path: Path, job: Job) -> None:
                 opset_version=opset,
                 dynamo=dynamo,
                 verbose=False,
+                external_data=False,  # Still used where the model is too big for one file.
             )
         except OSError as error:
             raise InputError(f"Cannot write {path}: {error.strerror}. Make room there.") from None

@@ -137,9 +137,14 @@ def of_module(
             continue
         if indices := [name for name, tensor in inputs.items() if tensor.dtype == torch.int64]:
             job.notes.append(f"The model does not run on floats, so int64: {', '.join(indices)}.")
-        direct = isinstance(model, torch.jit.ScriptModule) and not skips
         names = output_names(result, list(inputs), job)
-        return Subject(model if direct else flat, flat, inputs, names)
+        exported = flat
+        if isinstance(model, torch.jit.ScriptModule):
+            # The exporter takes no dict, and no Python module around a scripted one.
+            examples = tuple(tensor.clone() for tensor in inputs.values())
+            is_plain = torch.is_tensor(result) and not skips
+            exported = model if is_plain else torch.jit.trace(flat, examples, check_trace=False)
+        return Subject(exported, flat, inputs, names)
     listed = ", ".join(f"{name} {list(shape)}" for _, name, shape in bound)
     raise InputError(
         f"The model in {job.path} does not run on {listed}: {brief(errors[0])}. "

@@ -68,6 +68,8 @@ def _read_job() -> Job:
 def main() -> None:
     job = _read_job()
     sys.argv[1:] = []  # Training scripts parse their arguments on import.
+    # Tensors saved on a GPU stay on the CPU, also where torch offers no map_location.
+    torch.serialization.register_package(0, lambda _: None, lambda storage, _: storage)
     if job.info.kind is Kind.EXPORTED_PROGRAM and not job.options.trust_pickle:
         _forbid_pickled_code(job)
     answer: dict[str, Any]
