@@ -89,7 +89,7 @@ class Compiler:
                 self._server = Server(self.toolchain, self._python, scratch)
             raw_log.touch()
             ending = self._server.run(folder, raw_log, request.timeout, request.simulation_timeout)
-            text = clean(raw_log.read_bytes().decode(errors="replace").replace("\r\n", "\n"))
+            text = clean(raw_log.read_bytes().decode(errors="replace"))
             raw_log.unlink()
             with atomic(log) as draft:
                 draft.write_text(text, encoding="utf-8")

@@ -29,7 +29,7 @@ class Layer:
 
 @dataclass(frozen=True)
 class Estimate:
-    """A compiler's estimate. CPU layers count as free, and so on RKNN does all but Conv and MatMul."""
+    """A compiler's estimate. It omits CPU layers, and RKNN's counts only Conv and MatMul."""
 
     total: int
     traffic_kb: float

@@ -7,18 +7,13 @@ import signal
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-_LONGEST = 300
+_LONGEST = 240
 _ESCAPES = re.compile(r"\x1b\[[0-9;]*[A-Za-z]|[\x00-\x08\x0b-\x1f]")
 _RKNN_ERROR = re.compile(r"^E (?:RKNN: \[[^\]]*\] )?(.+)", re.MULTILINE)
 # Also printed by builds that succeed and are right.
 _HARMLESS = re.compile(r"Unkown op target")
-_NATIVE = re.compile(
-    r"^.*(?:Assertion .* failed|ASSERT\b|UNREACHABLE|LLVM ERROR|\berror: |what\(\):|RKNN_ERR_).*",
-    re.MULTILINE,
-)
-_EXCEPTION = re.compile(r"^(?:E \w+: )?((?:[\w.]+(?:Error|Exception)|Exception)\b.*)", re.MULTILINE)
-_FRAME = re.compile(r'File "[^"]*", line \d+, in (\S+)')
-_SCRIPT = re.compile(r"^build\.py: (.*)", re.MULTILINE)
+# Frames that only pass an error on, and so do not say where it arose.
+_RELAYS = re.compile(r"rknn_log|IRGraph\.|^<|^_os_system|^_run_|NoneAndRaise")
 
 
 @dataclass(frozen=True)
@@ -29,7 +24,8 @@ class Failure:
 
 def clean(log: str) -> str:
     """Without colours and the steps of progress bars."""
-    return _ESCAPES.sub("", "\n".join(line.rpartition("\r")[2] for line in log.split("\n")))
+    lines = log.replace("\r\n", "\n").split("\n")
+    return _ESCAPES.sub("", "\n".join(line.rpartition("\r")[2] for line in lines))
 
 
 def logged_error(log: str) -> str | None:
@@ -39,11 +35,18 @@ def logged_error(log: str) -> str | None:
 
 def explain(log: str, status: int, stage: str, names: Iterable[str]) -> Failure:
     """Why `stage` failed, given its part of the log. `names` are the model's."""
-    cause = _cause(log, status).strip()
-    known = set(names)
-    general = re.sub(r"[\w./:#-]+", lambda word: _generalise(word[0], known), cause)
-    general = re.sub(r"[\[(][N, x]*[\])]|_(?:[, ']+_)+", "_", general)
-    return Failure(cause[:_LONGEST], f"{stage}: {general[:_LONGEST]}")
+    # Of several commands, only the last one failed.
+    log = re.split(r"^(?:\$ |\[Success\]: ).*", log, flags=re.MULTILINE)[-1]
+    what, where = _native(log) or _exception(log) or _last_resort(log, status)
+    what = " ".join(what.split())
+    if len(what) > _LONGEST:
+        what = what[:_LONGEST] + "..."
+    # A name that is an ordinary word could be the vendor's too, so it counts only in quotes.
+    known = {name for name in names if not name.isalpha() or re.search(f"['\"]{name}", what)}
+    general = re.sub(r"[\w./:#-]+", lambda word: _generalise(word[0], known), what)
+    general = re.sub(r"[\[(][N, ]*[\])]|_(?:[, ']+_)+", "_", general).partition("...")[0][:120]
+    place = f" (in {where})" if where else ""
+    return Failure(what + place, f"{stage}: {general}{place}")
 
 
 def _generalise(word: str, names: set[str]) -> str:
@@ -53,15 +56,56 @@ def _generalise(word: str, names: set[str]) -> str:
     return "N" if re.fullmatch(r"-?\d[\w.:-]*", word) else re.sub(r"\d+", "N", word)
 
 
-def _cause(log: str, status: int) -> str:
-    if native := _NATIVE.search(log):
-        return native[0]
-    if exceptions := _EXCEPTION.findall(log):
-        return str(exceptions[0])
+def _find(pattern: str, log: str) -> re.Match[str] | None:
+    return re.search(pattern, log, re.MULTILINE)
+
+
+def _native(log: str) -> tuple[str, str] | None:
+    """An abort in C or C++."""
+    source = r"(?:\S*/)?([\w.]+:\d+)"
+    if found := _find(rf"^(.*)\nUNREACHABLE executed at {source}", log):
+        said = "" if found[1].startswith("[Running]") else found[1].rstrip("!. ")
+        op = _find(r'^%\S+ = "(\w+\.\w+)"', log)
+        return (said or "unreachable code") + (f" for {op[1]}" if op else ""), found[2]
+    if found := _find(rf"{source}: .*(Assertion .* failed)", log):
+        return found[2], found[1]
+    if found := _find(r"^(?:<unknown>|\S+:\d+|loc\().*?\berror: (.*)", log):
+        return found[1], ""
+    if found := _find(r"^.*(?:\bASSERT\b|LLVM ERROR|what\(\):|RKNN_ERR_).*", log):
+        return re.sub(r"\S*/(?=\w+\.c)", "", found[0]), ""
+    if found := _find(r"^(Segmentation fault|Aborted|Killed|Floating point exception)", log):
+        # The innermost frames are the signal handler's, up to the first in the C library.
+        frame = re.search(r"tpuc-opt\+0x\w+", log.partition("libc.so")[2])
+        return found[1], frame[0] if frame else "tpuc-opt"
+    return None
+
+
+def _exception(log: str) -> tuple[str, str] | None:
+    """The last Python exception, and the function that raised it."""
+    pattern = r"^(?:E \w+: )?([\w.]*(?:Error|Exception|Fail|InvalidGraph|InvalidArgument)\b.*)"
+    raised = [m for m in re.finditer(pattern, log, re.MULTILINE) if "Traceback (most" not in m[1]]
+    if not raised or "Traceback (most" not in log:
+        return None
+    last = raised[-1]
+    trace = log[: last.start()].rpartition("Traceback (most")[2]
+    frames = [f for f in re.findall(r'", line \d+, in (\S+)', trace) if not _RELAYS.search(f)]
+    what = last[1]
+    if ":" not in what:  # A bare assertion: its line of source is all there is.
+        what += ": " + trace.strip().rpartition("\n")[2]
+    if rule := _find(r"^Rule: (\w+)", log):
+        return what, f"the rule {rule[1]}"
+    return what, frames[-1].rpartition(".")[2] if frames else ""
+
+
+def _last_resort(log: str, status: int) -> tuple[str, str]:
     if error := logged_error(log):
-        return error
-    if said := _SCRIPT.search(log):
-        return said[1]
+        return error, ""
+    if said := _find(r"^build\.py: (.*)", log):
+        return said[1], ""
+    steps = re.findall(r">>>>>> start: (\S+)", log)
+    where = steps[-1] if steps else ""
+    if status == -signal.SIGKILL:
+        return "it was killed, perhaps for want of memory", where
     if status < 0:
-        return f"it died of {signal.Signals(-status).name}"
-    return f"it ended with status {status}"
+        return signal.strsignal(-status) or f"signal {-status}", where
+    return f"it ended with status {status}", where

@@ -27,11 +27,15 @@ _LARGEST_INLINE = 1800 << 20  # A protobuf ends at 2 GB.
 
 def write_build_folder(
     model: ModelSource, folder: Path, target: Target, request: Request | None = None
-) -> None:
-    """Write a folder in which `python build.py` repeats a build. It needs no toolchain to write."""
+) -> list[str]:
+    """Write a folder in which `python build.py` repeats a build, and return notes for the user.
+
+    Writing it needs no toolchain.
+    """
     require_replaceable(folder)
     with atomic(folder) as draft:
-        fill(model, draft, target, request or Request())
+        staged = fill(model, draft, target, request or Request())
+    return staged.notes
 
 
 def require_replaceable(folder: Path) -> None:

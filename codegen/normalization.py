@@ -60,9 +60,23 @@ class Normalization:
         return np.asarray(array * self.std + self.mean, array.dtype)
 
 
-def _channel_axis(shape: tuple[int, ...], counts: Sequence[int]) -> int | None:
-    axes = [1, len(shape) - 1, *([0] if len(shape) == 3 else [])]
-    return next((a for a in axes if 0 <= a < len(shape) and shape[a] in counts), None)
+def _image_axis(shape: tuple[int, ...]) -> int | None:
+    if len(shape) != 4:
+        return None
+    if (shape[1], shape[3]) == (1, 3):
+        return 3  # One row of colour pixels, rather than a grey image 3 pixels wide.
+    return next((axis for axis in (1, 3) if shape[axis] in _IMAGE_CHANNELS), None)
+
+
+def _channel_axis(name: str, shape: tuple[int, ...], count: int) -> int:
+    image_axis = _image_axis(shape)
+    for axis in [image_axis] if image_axis else [1, len(shape) - 1, 0]:
+        if 0 <= axis < len(shape) and shape[axis] == count:
+            return axis
+    raise InputError(
+        f"--mean or --std has {count} numbers, but the input {name!r} has shape {list(shape)}. "
+        "Give one number, or one for each channel."
+    )
 
 
 def normalizations(
@@ -75,17 +89,13 @@ def normalizations(
         return {}
     inputs = real_inputs(graph)
     shapes = {v.name: shape_of(v) or () for v in inputs if v.type.tensor_type.elem_type in _FLOATS}
-    if count > 1:
-        shapes = {name: s for name, s in shapes.items() if _channel_axis(s, [count]) is not None}
-    images = {n: s for n, s in shapes.items() if len(s) == 4 and _channel_axis(s, _IMAGE_CHANNELS)}
     if not shapes:
-        listed = ", ".join(f"{value.name} {list(shape_of(value) or ())}" for value in inputs)
-        wanted = f"a float input with {count} channels" if count > 1 else "a float input"
-        raise InputError(f"--mean and --std need {wanted}, and the inputs are: {listed}.")
+        raise InputError("--mean and --std need a float input, and the model has none.")
+    images = {name: shape for name, shape in shapes.items() if _image_axis(shape)}
 
     found = {}
     for name, shape in (images or shapes).items():
-        axis = _channel_axis(shape, [count]) if count > 1 else None
+        axis = _channel_axis(name, shape, count) if count > 1 else None
         layout = [count if index == axis else 1 for index in range(len(shape))]
         means, stds = (np.broadcast_to(v, count).reshape(layout) for v in (mean or [0], std or [1]))
         found[name] = Normalization(means.astype(np.float32), stds.astype(np.float32))

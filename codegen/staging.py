@@ -166,7 +166,7 @@ def _tame_names(staged: Staged, namer: Namer) -> None:
             staged.notes.append(f"In the compiled file, {port.name!r} is called {new!r}.")
 
     labels = [node.name or next(filter(None, node.output)) for node in graph.node]
-    seen = set()
+    seen: set[str] = set()
     for node, label in zip(graph.node, labels):
         if node.name in seen or not namer.is_plain(node.name):
             node.name = namer.fresh(node.name or f"{node.op_type}.{len(seen)}")
@@ -178,10 +178,18 @@ def _tame_names(staged: Staged, namer: Namer) -> None:
             staged.origins.add(name, label)
 
 
+def _add_weight(model: onnx.ModelProto, array: Array, name: str) -> str:
+    weight = numpy_helper.from_array(array, name)
+    model.graph.initializer.append(weight)
+    if model.ir_version < 4:  # Then every weight is also an input.
+        model.graph.input.append(helper.make_tensor_value_info(name, weight.data_type, array.shape))
+    return name
+
+
 def _insert_after_input(
-    staged: Staged, port: Port, steps: Sequence[tuple[str, Array]], namer: Namer
+    staged: Staged, port: Port, steps: Sequence[tuple[str, Array | None]], namer: Namer
 ) -> list[str]:
-    """Pass an input through binary operators before anything reads it. Returns their results."""
+    """Pass an input through operators before anything reads it. Returns their results."""
     graph = staged.model.graph
     name = staged.renamed.get(port.name, port.name)
     results = [namer.fresh(f"{name}.{op.lower()}") for op, _ in steps]
@@ -189,13 +197,9 @@ def _insert_after_input(
         for node in each.node:
             node.input[:] = [results[-1] if read == name else read for read in node.input]
     for index, ((op, operand), source) in enumerate(zip(steps, [name, *results])):
-        constant = numpy_helper.from_array(operand, namer.fresh(f"{results[index]}.operand"))
-        graph.initializer.append(constant)
-        if staged.model.ir_version < 4:  # Then every weight is also an input.
-            graph.input.append(
-                helper.make_tensor_value_info(constant.name, constant.data_type, operand.shape)
-            )
-        node = helper.make_node(op, [source, constant.name], [results[index]], results[index])
+        node = helper.make_node(op, [source], [results[index]], results[index])
+        if operand is not None:
+            node.input.append(_add_weight(staged.model, operand, namer.fresh(f"{node.name}.by")))
         graph.node.insert(index, node)
     return results
 
@@ -209,9 +213,9 @@ def _prepend_normalization(staged: Staged, port: Port, by: Normalization, namer:
 
 
 def _give_an_axis(staged: Staged, port: Port, namer: Namer) -> None:
-    """Neither compiler takes an input of rank 0."""
+    """Both toolchains trip over an input of rank 0."""
     name = staged.renamed.get(port.name, port.name)
     value = next(value for value in staged.model.graph.input if value.name == name)
     value.type.tensor_type.shape.dim.add().dim_value = 1
-    _insert_after_input(staged, port, [("Reshape", np.zeros(0, np.int64))], namer)
+    _insert_after_input(staged, port, [("Squeeze", None)], namer)
     staged.notes.append(f"The compiled file takes the scalar {port.name!r} with shape [1].")

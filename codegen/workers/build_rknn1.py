@@ -11,8 +11,6 @@ import sys
 import traceback
 from typing import Any, Callable, Dict
 
-import numpy as np
-
 
 def preload() -> None:
     """Nothing: the toolkit loads TensorFlow, whose threads do not survive a fork."""
@@ -46,6 +44,8 @@ def start_simulator(rknn: Any) -> bool:
 
 
 def simulate(rknn: Any, settings: Dict[str, Any]) -> None:
+    import numpy as np
+
     count = len(settings["inputs"])
     for sample in range(settings["test_samples"]):
         inputs = [np.load("test/{}-input-{}.npy".format(sample, i)) for i in range(count)]
@@ -57,6 +57,8 @@ def simulate(rknn: Any, settings: Dict[str, Any]) -> None:
 
 
 def record(sample: int, outputs: Any) -> None:
+    import numpy as np
+
     np.savez("test/partial.npz", *outputs)
     os.replace("test/partial.npz", "test/{}-simulated.npz".format(sample))
     for index, output in enumerate(outputs):
@@ -66,7 +68,8 @@ def record(sample: int, outputs: Any) -> None:
             verdict = "shape {}, expected {}".format(output.shape, expected.shape)
             if output.size == expected.size:
                 gap = np.linalg.norm(output.ravel() - expected.ravel())
-                verdict = "relative L2 error {:.3g}".format(gap / (np.linalg.norm(expected) or 1))
+                error = float(gap / (np.linalg.norm(expected) or 1))
+                verdict = "relative L2 error {:.3g}".format(error)
             print("sample {}, output {}: {}".format(sample, index, verdict))
 
 

@@ -55,7 +55,8 @@ def record(sample: int, outputs: Any) -> None:
             verdict = "shape {}, expected {}".format(output.shape, expected.shape)
             if output.size == expected.size:
                 gap = np.linalg.norm(output.ravel() - expected.ravel())
-                verdict = "relative L2 error {:.3g}".format(gap / (np.linalg.norm(expected) or 1))
+                error = float(gap / (np.linalg.norm(expected) or 1))
+                verdict = "relative L2 error {:.3g}".format(error)
             print("sample {}, output {}: {}".format(sample, index, verdict))
 
 

@@ -1,0 +1,82 @@
+"""What a chip's rounding alone does to a model, worked out in onnxruntime."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from ..verify import Runnable
+from ..verify.interpreter import Disturb
+from ..verify.noise import is_setting, jitter
+from ..verify.runtime import CannotRun
+from .normalization import Array, Normalization, Sample, normalize
+
+_RUNS = 4
+_FEW = 8  # A constant this small may be a size or a scale factor, which compilers keep exact.
+
+
+def to_fp16(data: Array, stretch: float = 1.0) -> Array:
+    """Round to FP16's grid, stretched a little so that each run rounds in a way of its own.
+
+    What would overflow stays as it is: an overflow on the chip is a wrong result, not noise.
+    """
+    if data.dtype.kind != "f":
+        return data
+    with np.errstate(all="ignore"):
+        wide = data.astype(np.float32)
+        rounded = (wide * stretch).astype(np.float16).astype(np.float32) / stretch
+        exact = ~np.isfinite(rounded) | ((wide == np.rint(wide)) & (np.abs(wide) <= 2048))
+        return np.asarray(np.where(exact, data, rounded), data.dtype)
+
+
+def _fp16(run: int) -> Disturb:
+    live: set[ir.Value] = set()  # Values that depend on the inputs' data, not only their shapes.
+
+    def disturb(value: ir.Value, data: Array) -> Array:
+        node = value.producer()
+        if node is None:
+            is_live = value.const_value is None
+        else:
+            is_live = node.op_type not in ("Shape", "Size") and (
+                node.op_type in ("If", "Loop") or not live.isdisjoint(node.inputs)
+            )
+        if is_live:
+            live.add(value)
+        elif data.size <= _FEW or is_setting(value):
+            return data
+        return to_fp16(data, 1 + run / 7)
+
+    return disturb
+
+
+class RoundedRuns:
+    """Runs of the original with every tensor rounded, made when first asked for and then kept."""
+
+    def __init__(
+        self,
+        original: Runnable,
+        feeds: Sequence[Sample],
+        by_input: Mapping[str, Normalization],
+        precision: str,
+    ) -> None:
+        self._original, self._is_half = original, precision == "fp16"
+        if self._is_half:  # The chip rounds a raw input before it subtracts the mean.
+            feeds = [{name: to_fp16(x) for name, x in feed.items()} for feed in feeds]
+        self._samples = [normalize(feed, by_input) for feed in feeds]
+        self._runs: list[list[dict[str, Array]]] = []
+
+    def of(self, output: str) -> Iterator[list[Array]]:
+        for number in range(_RUNS):
+            if number == len(self._runs):
+                self._runs.append(self._run(number))
+            if self._runs[number]:
+                yield [results[output] for results in self._runs[number]]
+
+    def _run(self, number: int) -> list[dict[str, Array]]:
+        disturb = _fp16(number) if self._is_half else jitter(number)
+        try:
+            return [self._original.interpret(sample, disturb) for sample in self._samples]
+        except CannotRun:
+            return []

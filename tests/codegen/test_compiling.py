@@ -1,0 +1,184 @@
+"""--compile, from the options to the printed lines."""
+
+import io
+import json
+from dataclasses import asdict
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+import pytest
+from compiler_graphs import between_convs, model_of, node, normal, pictures, small_net
+from rich.console import Console
+
+from npuopt.codegen.normalization import normalizations, normalize
+from npuopt.driver.compiling import CompileOptions, check_options, compile_model, print_compilation
+from npuopt.errors import InputError
+from npuopt.frontend.samples import InputSpec, normalise
+from npuopt.targets import get_target
+from npuopt.verify import Runnable
+
+
+def in_ir(proto):
+    model = ir.from_proto(proto)
+    for each in model.graph:
+        each.version = model.opset_imports[""]
+    return model
+
+
+@pytest.fixture
+def compile_(tmp_path):
+    def compile_(model, target, original=None, samples=(), **options):
+        path, source = tmp_path / "m.v1.onnx", original or model
+        onnx.save(model, path)
+        runnable = Runnable(lambda: in_ir(source), source)
+        options = CompileOptions(**options)
+        result = compile_model(path, target, options, original=runnable, samples=samples)
+        json.dumps(asdict(result), allow_nan=False)
+        return result
+
+    return compile_
+
+
+def files(folder):
+    return sorted(path.name.removeprefix("m.v1.") for path in folder.iterdir())
+
+
+def printed(result):
+    console = Console(file=io.StringIO())
+    print_compilation(result, console)
+    return console.file.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("chip", "options", "facts", "said"),
+    [
+        ("bm1684", {"quantize": "fp16"}, {}, "no fp16 mode"),
+        ("rv1106", {"quantize": "fp16"}, {}, "no fp16 mode"),
+        ("rv1106", {}, {}, "only in INT8.*--data"),
+        ("rk3588", {"quantize": "int8"}, {}, "--data"),
+        ("rk3588", {"quantize": "int8"}, {"have_ranges": True}, "--data"),
+        ("rk3588", {"quantize": "int4"}, {}, "no precision 'int4'"),
+        ("rk3588", {"quantize": "fp16"}, {"quantized": True}, "already quantised"),
+        ("bm1684", {}, {"quantized": True}, "--dequantize"),
+        ("rk3588", {"std": (1, 0, 1)}, {}, "above 0"),
+        ("rk3588", {"mean": (float("nan"),)}, {}, "finite"),
+        ("rk3588", {"mean": (1, 2), "std": (1, 2, 3)}, {}, "2 numbers"),
+        ("rk3588", {"channel_order": "gbr"}, {}, "rgb or bgr"),
+        ("rk3588", {"min_cosine": 95}, {}, "-1 to 1"),
+        ("rk3588", {"timeout": 0}, {}, "time limit"),
+    ],
+)
+def test_what_cannot_work_is_refused_early(chip, options, facts, said):
+    with pytest.raises(InputError, match=said):
+        check_options(get_target(chip), CompileOptions(**options), False, **facts)
+
+
+def test_the_vendors_file_never_replaces_the_onnx_file(tmp_path):
+    with pytest.raises(InputError, match=r"m\.onnx"):
+        check_options(get_target("rk3588"), CompileOptions(), False, onnx_path=tmp_path / "m.rknn")
+
+
+@pytest.mark.parametrize(
+    "shapes",
+    [
+        [(1, 3, 3, 3)],
+        [(2, 5, 5, 3)],
+        [(1, 1, 5, 3)],
+        [(3, 5, 5)],
+        [(1, 7, 3)],
+        [(1, 3, 4, 4), (1, 3)],
+        [(1, 3, 4, 4), (1, 8, 5, 5)],
+    ],
+)
+@pytest.mark.parametrize(("mean", "std"), [((1, 2, 3), (4, 5, 6)), ((7,), ()), ((), (4, 5, 6))])
+def test_mean_and_std_are_those_of_the_check_on_the_onnx_file(shapes, mean, std):
+    sample = {f"x{i}": normal(*shape) for i, shape in enumerate(shapes)}
+    graph = model_of([node("Relu", ["x0"], ["y"])], sample, ["y"]).graph
+    specs = [InputSpec(name, x.shape, x.dtype) for name, x in sample.items()]
+    ours = normalize(sample, normalizations(graph, mean, std))
+    for name, theirs in normalise(sample, specs, mean, std).items():
+        np.testing.assert_allclose(ours[name], theirs, rtol=1e-6)
+
+
+@pytest.mark.parametrize(("chip", "left"), [("rk1808", ["build", "onnx"]), ("rk3588", ["onnx"])])
+def test_a_missing_toolchain_is_a_result(compile_, tmp_path, monkeypatch, chip, left):
+    monkeypatch.setenv("NPUOPT_CACHE", str(tmp_path / "empty"))
+    for name in ("RKNN1", "RKNN2"):
+        monkeypatch.delenv(f"NPUOPT_{name}_PYTHON", raising=False)
+    result = compile_(small_net()[0], get_target(chip))
+    assert not result.ok and "not installed" in result.cause
+    assert ("build.py" in result.cause) == (chip == "rk1808")
+    assert files(tmp_path) == left
+
+
+@pytest.mark.vendor
+@pytest.mark.parametrize(("chip", "suffix"), [("rk3588", "rknn"), ("bm1684", "bmodel")])
+def test_a_right_model_is_written_and_reported(compile_, installed, tmp_path, chip, suffix):
+    model, _ = small_net()
+    model.graph.node[2].name = "[red]head\x1b[2J"
+    result = compile_(model, installed(chip), mean=(120,), std=(50, 60, 70), keep_script=True)
+
+    assert result.ok and result.checked, result.cause
+    assert files(tmp_path) == sorted([suffix, f"{suffix}.log", "build", "onnx"])
+    assert 0 < result.outputs[0].error < result.outputs[0].bound < 0.003
+    assert "[red]head\\x1b[2J" in printed(result) and "estimate" in printed(result)
+
+
+@pytest.mark.vendor
+@pytest.mark.parametrize("chip", ["rk3588", "bm1684"])
+def test_a_small_real_fault_is_caught(compile_, installed, tmp_path, chip):
+    """Both compilers fuse a zero Pad into MaxPool, which is wrong where all values are negative."""
+    nodes = [
+        node("LeakyRelu", ["a"], ["leaky"], alpha=0.25),  # The slope sets the size of the fault.
+        node("Pad", ["leaky", "pads"], ["p"]),
+        node("MaxPool", ["p"], ["b"], kernel_shape=[3, 3], strides=[2, 2]),
+    ]
+    model, _ = between_convs(nodes, {"pads": np.array([0, 0, 1, 1] * 2)}, size=20)
+    (tmp_path / "m.v1.rknn").write_text("old")
+    (tmp_path / "m.v1.bmodel").write_text("old")
+
+    result = compile_(model, installed(chip))
+
+    [output] = result.outputs
+    assert output.verdict == "differs" and output.bound < output.error < 0.01
+    assert not result.ok and "disagrees" in result.cause and result.artifact is None
+    assert Path(result.log).exists() and not Path(result.log).with_suffix("").exists()
+
+
+@pytest.mark.vendor
+def test_the_reference_is_the_original_and_not_the_compiled_graph(compile_, installed):
+    original = between_convs([node("LeakyRelu", ["a"], ["b"], alpha=0.01)])[0]
+    changed = between_convs([node("Relu", ["a"], ["b"])])[0]
+    assert not compile_(changed, installed("rk3588"), original).ok
+
+
+@pytest.mark.vendor
+def test_a_model_that_fp16_disturbs_gets_a_wider_bound(compile_, installed):
+    nodes = [node("Exp", ["a"], ["e"]), node("Mul", ["e", "k"], ["m"]), node("Sin", ["m"], ["b"])]
+    result = compile_(between_convs(nodes, {"k": np.float32(9)})[0], installed("rk3588"))
+    assert result.checked, result.cause
+    assert 0.003 < result.outputs[0].error < result.outputs[0].bound
+
+
+@pytest.mark.vendor
+@pytest.mark.parametrize(("least", "ok"), [(0.99, True), (0.9999999, False)])
+def test_int8_is_judged_by_cosine(compile_, installed, least, ok):
+    options = {"mean": (128,), "std": (64,), "min_cosine": least}
+    result = compile_(small_net()[0], installed("rv1106"), samples=pictures(3), **options)
+    assert (result.ok, result.precision) == (ok, "int8")
+    assert 0.99 < result.outputs[0].cosine < 1
+
+
+@pytest.mark.vendor
+def test_a_simulator_out_of_time_is_not_checked(compile_, installed, monkeypatch):
+    from npuopt.driver import compiling
+
+    real = compiling.Request
+    monkeypatch.setattr(compiling, "Request", lambda *fields: real(*fields[:-1], 1e-6))
+    result = compile_(between_convs([node("Relu", ["a"], ["b"])], size=200)[0], installed("bm1684"))
+
+    assert result.ok and not result.checked
+    assert result.outputs[0].verdict == "not checked"
+    assert "NOT CHECKED" in printed(result) and "agrees" not in printed(result)

@@ -1,0 +1,168 @@
+"""The RK1808 family's script, under a real old Python, against a stand-in for the toolkit.
+
+RKNN-Toolkit 1.x is in no registry. The stand-in has its documented signatures and records calls.
+"""
+
+import json
+import os
+import shlex
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+from compiler_graphs import pictures, small_net
+
+from npuopt.codegen import Compiler, Request, write_build_folder
+from npuopt.codegen.install import find_python
+from npuopt.errors import InputError
+from npuopt.targets import get_target
+
+STAND_IN = """
+import json, os
+
+def note(call, **arguments):
+    with open(os.environ["CALLS"], "a") as file:
+        file.write(json.dumps([call, arguments]) + "\\n")
+    if os.environ.get("FAIL_AT") != call:
+        return 0
+    print("E " + os.environ.get("SAY", "it will not do"))
+    return -1
+
+class RKNN:
+    def __init__(self, verbose=False, verbose_file=None):
+        pass
+    def config(self, *, mean_values=None, std_values=None, reorder_channel=None,
+               target_platform=None):
+        note("config", mean=mean_values, std=std_values, order=reorder_channel,
+             chips=target_platform)
+    def load_onnx(self, *, model):
+        return note("load_onnx", found=os.path.isfile(model))
+    def build(self, *, do_quantization=True, dataset="dataset.txt"):
+        files = open(dataset).read().split() if do_quantization else []
+        return note("build", quantize=do_quantization, found=[os.path.isfile(f) for f in files])
+    def export_rknn(self, *, export_path):
+        with open(export_path, "w") as file:
+            file.write("RKNN")
+        return note("export_rknn")
+    def init_runtime(self):
+        return note("init_runtime")
+    def inference(self, *, inputs, data_type, data_format):
+        note("inference", shapes=[x.shape for x in inputs], type=data_type, format=data_format)
+        return [inputs[0][:, :1, :10, :10].repeat(8, axis=1)]
+    def release(self):
+        note("release")
+"""
+BUILD = ["config", "load_onnx", "build", "export_rknn"]
+
+
+@pytest.fixture(scope="module")
+def old_python():
+    if given := os.environ.get("NPUOPT_TEST_OLD_PYTHON"):
+        return Path(given)
+    python = find_python("3.6") or find_python("3.7")
+    if python is None:
+        pytest.skip("There is no Python 3.6 or 3.7 here.")
+    return python
+
+
+@pytest.fixture
+def toolkit(old_python, tmp_path, monkeypatch):
+    """A Python in which `rknn.api` is the stand-in. Call its `calls` for what was recorded."""
+    (tmp_path / "site/rknn").mkdir(parents=True)
+    (tmp_path / "site/rknn/api.py").write_text(STAND_IN)
+    python = tmp_path / "python"
+    site, real = shlex.quote(str(tmp_path / "site")), shlex.quote(str(old_python))
+    python.write_text(f'#!/bin/sh\nPYTHONPATH={site} exec {real} "$@"\n')
+    python.chmod(0o755)
+    monkeypatch.setenv("NPUOPT_RKNN1_PYTHON", str(python))
+    monkeypatch.setenv("CALLS", str(tmp_path / "calls"))
+    return python
+
+
+@pytest.fixture
+def needs_numpy(old_python):
+    if subprocess.run([old_python, "-c", "import numpy"], capture_output=True).returncode:
+        pytest.skip("Set NPUOPT_TEST_OLD_PYTHON to a Python 3.6 or 3.7 that has numpy.")
+
+
+def calls(tmp_path):
+    return dict(json.loads(line) for line in (tmp_path / "calls").read_text().splitlines())
+
+
+def test_the_script_makes_the_documented_calls(toolkit, tmp_path):
+    samples, folder = pictures(3), tmp_path / "a 文件夹"
+    request = Request("int8", samples, (1, 2, 3), (4,))
+    write_build_folder(small_net()[0], folder, get_target("rv1126"), request)
+
+    subprocess.run([toolkit, folder / "build.py"], cwd=tmp_path, check=True)
+
+    made = calls(tmp_path)
+    assert list(made) == [*BUILD, "release"]
+    statistics = {"mean": [[1, 2, 3]], "std": [[4, 4, 4]]}
+    assert made["config"] == {**statistics, "order": None, "chips": ["rv1126"]}
+    assert made["load_onnx"] == {"found": True}
+    assert made["build"] == {"quantize": True, "found": [True] * 3}
+    first = (folder / "dataset.txt").read_text().split()[0]
+    assert np.array_equal(np.load(folder / first), samples[0]["x"].transpose(0, 2, 3, 1))
+    assert (folder / "model.rknn").exists()
+
+
+def test_compile_uses_the_users_environment(toolkit, tmp_path):
+    with Compiler(get_target("rk1808")) as compiler:
+        build = compiler.build(small_net()[0], tmp_path / "m.rknn")
+
+    assert build.ok and build.artifact.read_text() == "RKNN"
+    assert calls(tmp_path)["build"] == {"quantize": False, "found": []}
+    assert calls(tmp_path)["config"]["mean"] is None
+
+
+@pytest.mark.parametrize("step", BUILD[1:])
+def test_a_step_that_returns_failure_stops_the_build(toolkit, tmp_path, monkeypatch, step):
+    monkeypatch.setenv("FAIL_AT", step)
+    with Compiler(get_target("rk1808")) as compiler:
+        build = compiler.build(small_net()[0], tmp_path / "m.rknn")
+
+    assert build.cause == "it will not do" and not (tmp_path / "m.rknn").exists()
+    assert list(calls(tmp_path)) == [*BUILD[: BUILD.index(step) + 1], "release"]
+
+
+def test_the_simulator_gets_floats_in_the_models_layout(toolkit, needs_numpy, tmp_path):
+    model, feeds = small_net()
+    with Compiler(get_target("rk1808")) as compiler:
+        build = compiler.build(model, request=Request(feeds=[feeds]))
+
+    wanted = {"shapes": [[1, 3, 12, 12]], "type": "float32", "format": "nchw"}
+    assert calls(tmp_path)["inference"] == wanted
+    assert np.array_equal(build.outputs[0]["y"][0, 5], feeds["x"][0, 0, :10, :10])
+
+
+@pytest.mark.parametrize(("said", "ok"), [("no device", True), ("RKNN_ERR_MODEL_INVALID", False)])
+def test_a_missing_simulator_is_not_a_refused_model(toolkit, monkeypatch, said, ok):
+    monkeypatch.setenv("FAIL_AT", "init_runtime")
+    monkeypatch.setenv("SAY", said)
+    model, feeds = small_net()
+    with Compiler(get_target("rk1808")) as compiler:
+        build = compiler.build(model, request=Request(feeds=[feeds]))
+
+    assert (build.ok, build.outputs) == (ok, ())
+    assert "no simulator" in build.not_simulated if ok else said in build.cause
+
+
+def test_trained_ranges_are_left_in_a_table(tmp_path):
+    request = Request(ranges={"b": (0.0, 6.0)})
+    notes = write_build_folder(small_net()[0], tmp_path / "b", get_target("rk1808"), request)
+    assert (tmp_path / "b/trained_ranges.csv").read_text().split() == [
+        "tensor,low,high",
+        "b,0.0,6.0",
+    ]
+    assert "not applied" in notes[0]
+
+
+def test_a_build_folder_replaces_only_another(tmp_path):
+    model, target = small_net()[0], get_target("rk1808")
+    write_build_folder(model, tmp_path / "b", target, Request("int8", pictures(1)))
+    write_build_folder(model, tmp_path / "b", target)
+    assert {p.name for p in (tmp_path / "b").iterdir()} == {"model.onnx", "build.py", "build.json"}
+    with pytest.raises(InputError, match="in the way"):
+        write_build_folder(model, tmp_path, target)
