@@ -108,7 +108,8 @@ def judge(actual: Array, expected: Array, nudged: Array, *, coarse: bool) -> tup
     return float(gap.max(initial=0.0)) / (largest or 1.0), bool((gap <= bound).all())
 
 
-def _is_coarse(path: Path) -> bool:
+def is_coarse(path: Path) -> bool:
+    """Whether the model is quantised or in half precision."""
     graph = onnx.load(path, load_external_data=False).graph
     halves = (onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16)
     return any(node.op_type.endswith("QuantizeLinear") for node in graph.node) or any(
@@ -118,7 +119,7 @@ def _is_coarse(path: Path) -> bool:
 
 def compare(path: Path, subject: Subject, probes: list[Probe], job: Job) -> float:
     """The largest relative error. Raises CheckError if rounding cannot explain it."""
-    coarse = _is_coarse(path)
+    coarse = is_coarse(path)
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.log_severity_level = 4

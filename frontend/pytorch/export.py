@@ -10,6 +10,7 @@ import onnx
 import torch
 
 from ...errors import InputError
+from . import quantized
 from .job import Job, brief
 from .subject import Subject
 
@@ -18,14 +19,16 @@ def write(subject: Subject, path: Path, job: Job) -> None:
     # Tracing comes first: it reads TorchScript and quantised models, and writes opset 17, the
     # highest that any target takes. The newer exporter knows more operators.
     attempts = [(False, 17), (False, 20), (True, 18)]
-    if isinstance(subject.model, torch.export.ExportedProgram):
+    is_program = isinstance(subject.model, torch.export.ExportedProgram)
+    if is_program:
         attempts = attempts[2:]
     elif isinstance(subject.model, torch.jit.ScriptModule):
         attempts = attempts[:2]
     errors = []
     for dynamo, opset in attempts:
-        is_program = isinstance(subject.model, torch.export.ExportedProgram)
         try:
+            if not dynamo:
+                quantized.register(opset)
             torch.onnx.export(
                 subject.model,
                 () if is_program else tuple(x.clone() for x in subject.inputs.values()),

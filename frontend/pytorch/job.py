@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -48,4 +49,5 @@ def brief(error: BaseException) -> str:
     if not lines:
         return type(error).__name__
     line = lines[-1] if "TorchScript" in lines[0] else " ".join(lines[:3])
+    line = re.sub(r", scope: [^`]*", "", line)  # The exporter's account of where a node came from.
     return line[:400].rstrip(".")

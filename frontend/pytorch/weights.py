@@ -47,7 +47,7 @@ def choose(found: list[tuple[str, Any]], job: Job) -> Any:
         )
     if others := [repr(key) for key, _ in found if key != keys[0]]:
         job.notes.append(f"Took the checkpoint's {keys[0]!r}, not {' or '.join(others[:4])}.")
-    elif keys[0]:
+    elif best != 1 and keys[0]:
         job.notes.append(f"Took the checkpoint's {keys[0]!r}.")
     return dict(found)[keys[0]]
 

@@ -6,6 +6,7 @@ import json
 import os
 import sys
 import warnings
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -19,11 +20,24 @@ from .job import Conversion, Job, TorchOptions, brief
 
 
 def run(job: Job) -> Conversion:
+    # Each quantised engine has a fault: x86 can overflow on models that use all 8 bits, and
+    # qnnpack scrambles a clamp after a Conv. An export that agrees with either is right.
+    supported = torch.backends.quantized.supported_engines
+    first, *others = [engine for engine in ("qnnpack", "x86") if engine in supported] or [None]
+    path = job.folder / "converted.onnx"
+    try:
+        return _convert(replace(job, notes=[]), path, first)
+    except CheckError:
+        if not others or not check.is_coarse(path):
+            raise
+    return _convert(job, path, others[0])
+
+
+def _convert(job: Job, path: Path, engine: str | None) -> Conversion:
     torch.manual_seed(0)
     torch.backends.mha.set_fastpath_enabled(False)  # The fused kernel has no ONNX form.
-    if "qnnpack" in torch.backends.quantized.supported_engines:
-        # The x86 engines overflow on models that were quantised to the full 8 bits.
-        torch.backends.quantized.engine = "qnnpack"
+    if engine:
+        torch.backends.quantized.engine = engine
     with warnings.catch_warnings(), torch.no_grad():
         warnings.simplefilter("ignore")
         if job.info.kind is Kind.TORCHSCRIPT:
@@ -34,7 +48,6 @@ def run(job: Job) -> Conversion:
             subject = checkpoints.load(job)
         # Before the export, which may change the model.
         probes = check.probe(subject)
-        path = job.folder / "converted.onnx"
         export.write(subject, path, job)
         return Conversion(path, job.notes, check.compare(path, subject, probes, job))
 

@@ -539,3 +539,22 @@ def test_a_model_still_in_quantisation_aware_training_keeps_its_scales(here):
     constants = onnx.load(conversion.onnx_path).graph.initializer
     values = [onnx.numpy_helper.to_array(tensor).ravel().tolist() for tensor in constants]
     assert net[0].activation_post_process.scale.tolist() in values
+
+
+def test_quantised_relu6_and_batchnorm_which_pytorch_does_not_export(here):
+    quantization = pytest.importorskip("torch.ao.quantization")
+    torch.backends.quantized.engine = "qnnpack"
+    norm = nn.BatchNorm2d(3, eps=0.5)
+    norm.running_mean.uniform_(-1, 1)
+    net = nn.Sequential(quantization.QuantStub(), norm, nn.ReLU6(), quantization.DeQuantStub())
+    net.qconfig = quantization.get_default_qconfig("qnnpack")
+    observed, x = quantization.prepare(net.eval()), torch.randn(1, 3, 8, 8) * 6
+    observed(x)
+    net = quantization.convert(observed)
+    torch.jit.trace(net, x).save("net.pt")
+
+    (actual,) = outputs(run("net.pt"), x)
+
+    assert actual.max() == pytest.approx(6, abs=0.2)
+    expected = net[1](net[0](x)).dequantize().clamp(0, 6)
+    np.testing.assert_allclose(actual, expected, atol=1.01 * float(net[1].scale))
