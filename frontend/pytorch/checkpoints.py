@@ -139,8 +139,11 @@ def _build(text: str, folder: Path, job: Job) -> Any:
 
 def _pickled_model(saved: Any, job: Job) -> Any:
     found = [(key, v) for key, v in weights.entries(saved) if isinstance(v, torch.nn.Module)]
-    # Losses are modules too.
-    found = [(key, v) for key, v in found if v.state_dict() or not key] or found
+    # Losses and metrics are modules too.
+    losses = torch.nn.modules.loss._Loss
+    found = [
+        (key, v) for key, v in found if not key or (v.state_dict() and not isinstance(v, losses))
+    ]
     if not found:
         raise InputError(
             f"{job.path} holds no model that can be found. Name the class or function that builds "

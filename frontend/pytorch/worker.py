@@ -23,7 +23,7 @@ def run(job: Job) -> Conversion:
     # Each quantised engine has a fault: x86 can overflow on models that use all 8 bits, and
     # qnnpack scrambles a clamp after a Conv. An export that agrees with either is right.
     supported = torch.backends.quantized.supported_engines
-    first, *others = [engine for engine in ("qnnpack", "x86") if engine in supported] or [None]
+    first, *others = [engine for engine in ("qnnpack", "x86") if engine in supported] or [""]
     path = job.folder / "converted.onnx"
     try:
         return _convert(replace(job, notes=[]), path, first)
@@ -33,7 +33,7 @@ def run(job: Job) -> Conversion:
     return _convert(job, path, others[0])
 
 
-def _convert(job: Job, path: Path, engine: str | None) -> Conversion:
+def _convert(job: Job, path: Path, engine: str) -> Conversion:
     torch.manual_seed(0)
     torch.backends.mha.set_fastpath_enabled(False)  # The fused kernel has no ONNX form.
     if engine:

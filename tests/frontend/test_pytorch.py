@@ -400,6 +400,15 @@ def test_objects_beside_weights_run_only_with_trust(here, code, tmp_path):
     assert (tmp_path / "trace").exists()
 
 
+def test_a_pickled_loss_beside_weights_is_not_taken_for_the_model(here, code):
+    net = code.Net()
+    torch.save({"net": net.state_dict(), "criterion": nn.CrossEntropyLoss(torch.ones(5))}, "w.pth")
+    options = {"trust_pickle": True, "source": home(code)}
+    with pytest.raises(InputError, match=r"--factory MODULE:CALLABLE$"):
+        run("w.pth", **options)
+    assert_computes(run("w.pth", factory="netcode:Net", **options), net)
+
+
 def test_a_truncated_old_format_file_is_named(here, code):
     torch.save(code.Net().state_dict(), "w.pth", _use_new_zipfile_serialization=False)
     os.truncate("w.pth", os.path.getsize("w.pth") - 10)  # noqa: PTH202
