@@ -49,7 +49,12 @@ def _convert(job: Job, path: Path, engine: str) -> Conversion:
         # Before the export, which may change the model.
         probes = check.probe(subject)
         export.write(subject, path, job)
-        return Conversion(path, job.notes, check.compare(path, subject, probes, job))
+        error = check.compare(path, subject, probes, job)
+    summary = (
+        f"Converted {job.info.kind.value}. The export differs from PyTorch's own result by "
+        f"{error:.1e} of its largest value."
+    )
+    return Conversion(path, [summary, *job.notes], error)
 
 
 def _forbid_pickled_code(job: Job) -> None:
