@@ -1,0 +1,5 @@
+"""Running and comparing graphs with onnxruntime."""
+
+from .models import Runnable
+
+__all__ = ["Runnable"]

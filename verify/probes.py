@@ -1,0 +1,141 @@
+"""The inputs that a region is run on: random where anything goes, real where it does not."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Mapping, Sequence
+from functools import cache
+
+import numpy as np
+import onnx_ir as ir
+
+from ..irgraph.kinds import ABSORBING
+from ..irgraph.query import (
+    Array,
+    Shape,
+    constant,
+    is_float,
+    is_op,
+    is_tensor,
+    readers,
+    reads,
+    static_shape,
+)
+from ..irgraph.regions import ancestors
+from ..irgraph.shapes import Source, source_of
+from .interpreter import interpret
+from .metric import SENTINEL
+from .noise import is_setting
+from .runtime import CannotRun, Data
+
+MAGNITUDES = (1.0, 1e-3, 1e2)
+_POOL_SIZE = 1_000_003  # A prime, so that a repeat never lines up with a row or a channel.
+_SMALL = 4096
+_REMEMBERED_BYTES = 128 << 20
+
+
+@cache
+def _pool(magnitude: float) -> Array:
+    if magnitude != 1:
+        return _pool(1.0) * np.float32(magnitude)
+    return np.random.default_rng(0).standard_normal(_POOL_SIZE, np.float32)
+
+
+def normal(sizes: Shape, magnitude: float, salt: int, kind: np.dtype[np.generic]) -> Array:
+    """Seeded normal noise. Cut from one pool, since drawing it would cost more than the check."""
+    count, pool = int(np.prod(sizes)), _pool(magnitude)
+    start = (salt * 104_729 + int(np.log10(magnitude) + 4) * 7919) % _POOL_SIZE
+    data = pool[start : start + count]
+    if data.size < count:
+        data = np.concatenate([data, np.resize(pool, count - data.size)])
+    return data.reshape(sizes).astype(kind, copy=False)
+
+
+def may_hold_sentinels(value: ir.Value) -> bool:
+    """Whether a mask's huge or infinite numbers can reach this tensor."""
+
+    def is_settled(each: ir.Value) -> bool:
+        return (
+            "masked" in each.meta.data or not is_float(each) or is_op(each.producer(), *ABSORBING)
+        )
+
+    def holds(each: ir.Value) -> bool:
+        if each.const_value is not None and is_float(each) and "masked" not in each.meta.data:
+            data = constant(each)
+            each.meta["masked"] = bool(data.size) and not max(data.max(), -data.min()) < SENTINEL
+        return bool(each.meta.data.get("masked"))
+
+    for node in ancestors([value], is_settled):
+        inputs = reads(node)[:1] if is_op(node, "Clip", "Resize") else reads(node)
+        for output in node.outputs:
+            output.meta["masked"] = any(map(holds, inputs))
+    return holds(value)
+
+
+def is_free(value: ir.Value) -> bool:
+    """Whether any floats of the right shape are a valid value for this tensor."""
+    return (
+        is_float(value)
+        and static_shape(value) is not None
+        and source_of(value) is Source.INPUTS
+        and not is_setting(value)
+    )
+
+
+def guess_shape(value: ir.Value) -> Shape | None:
+    """A shape that suits a layer which reads a tensor of unknown shape."""
+    for node in readers(value, "Conv", "ConvTranspose", "MatMul", "Gemm", "BatchNormalization"):
+        weight = static_shape(node.inputs[1])
+        if node.inputs[0] is not value or not weight or not is_tensor(value):
+            continue
+        if node.op_type == "Conv":
+            channels = weight[1] * node.attributes.get_int("group", 1)
+            return (1, channels, *(4 * taps + 20 for taps in weight[2:]))
+        if node.op_type == "Gemm":
+            return (2, weight[node.attributes.get_int("transB", 0)])
+        return (2, weight[0], *(8 for _ in weight[2:]))
+    return None
+
+
+class Trace:
+    """The real value of any tensor for one sample, worked out only when it is asked for."""
+
+    def __init__(self, feeds: Mapping[ir.Value, Data]) -> None:
+        self._feeds = feeds
+        self._large: OrderedDict[ir.Value, Array] = OrderedDict()
+        self._large_bytes = 0
+
+    def _is_known(self, value: ir.Value) -> bool:
+        return value in self._feeds or value in self._large or "sample" in value.meta.data
+
+    def _recall(self, value: ir.Value) -> Data:
+        if value in self._feeds:
+            return self._feeds[value]
+        return self._large[value] if value in self._large else value.meta["sample"]
+
+    def _remember(self, value: ir.Value, data: Array) -> Array:
+        if value.const_value is not None or self._is_known(value):
+            return data
+        if data.size <= _SMALL:
+            value.meta["sample"] = data
+            return data
+        self._large[value] = data
+        self._large_bytes += data.nbytes
+        while self._large_bytes > _REMEMBERED_BYTES:
+            self._large_bytes -= self._large.popitem(last=False)[1].nbytes
+        return data
+
+    def real(self, values: Sequence[ir.Value]) -> list[Data]:
+        """The values that these tensors take. Raises CannotRun if the model does not get there."""
+        nodes = ancestors(values, self._is_known)
+        if failed := next((node for node in nodes if "cannot_run" in node.meta.data), None):
+            raise CannotRun(failed.meta["cannot_run"])
+        needed = [*values, *(value for node in nodes for value in reads(node))]
+        feeds = {value: self._recall(value) for value in needed if self._is_known(value)}
+        try:
+            return interpret(nodes, feeds, values, disturb=self._remember, stood_in=set())
+        except CannotRun as error:
+            # Remembered, so that each later region does not run the whole model again.
+            for node in nodes[-1:] if len(values) == 1 else ():
+                node.meta["cannot_run"] = str(error)
+            raise
