@@ -1,0 +1,28 @@
+"""Chips as data: limits, known compiler faults and preferences, each with its source."""
+
+from __future__ import annotations
+
+import unicodedata
+from collections.abc import Iterable
+
+from ..errors import unknown_name
+from . import rknn1, rknn2, sophgo
+from .target import Target
+
+BUILT_IN = (*rknn1.TARGETS, *rknn2.TARGETS, *sophgo.TARGETS)
+_ALIASES = {"rk3588s": "rk3588"}
+
+
+def get_target(name: str | Target, extra: Iterable[Target] = ()) -> Target:
+    """The target of this name, in any letter case."""
+    if isinstance(name, Target):
+        return name
+    known = {target.name.lower(): target for target in (*BUILT_IN, *extra)}
+    key = unicodedata.normalize("NFKC", name).strip().lower()
+    found = known.get(key) or known.get(_ALIASES.get(key, ""))
+    if found is None:
+        raise unknown_name("target", key, known)
+    return found
+
+
+__all__ = ["Target", "get_target"]

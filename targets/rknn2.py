@@ -1,0 +1,80 @@
+"""The chips of RKNN-Toolkit2. Measurements are of release 2.5.0's compiler and simulator."""
+
+from __future__ import annotations
+
+from ..irgraph.kinds import operators
+from . import tensors, windows
+from .common import COMMON_LIMITS
+from .constraint import Severity
+from .rknn2_speed import PREFERENCES
+from .target import Target
+
+_LIST = "RKNN Compiler Support Operator List 2.3.2"
+_MEASURED = "measured with RKNN-Toolkit2 2.5.0"
+
+_NPU_OPERATORS = operators("""
+    Add AveragePool BatchNormalization Cast Clip Concat Conv ConvTranspose DepthToSpace
+    DequantizeLinear Div Dropout Elu Erf Exp Expand Flatten GRU Gather Gemm GlobalAveragePool
+    GlobalMaxPool HardSigmoid HardSwish Identity InstanceNormalization LSTM LayerNormalization
+    LeakyRelu MatMul Max MaxPool Min Mul PRelu Pad Pow QuantizeLinear ReduceMax ReduceMean
+    ReduceMin ReduceSum Relu Reshape Resize Sigmoid Slice Softmax Softplus SpaceToDepth Split Sqrt
+    Squeeze Sub Tanh Transpose Unsqueeze Upsample Where
+""")
+_CPU_OPERATORS = operators("""
+    And ArgMax ArgMin Atan Ceil Cos Equal Floor GatherElements Greater GreaterOrEqual GridSample LRN
+    Less LessOrEqual Log LogSoftmax MaxRoiPool MaxUnpool Mod Not OneHot ReverseSequence RoiAlign
+    Round ScatterND Sign Sin Tile TopK
+""")
+
+_BASE = Target(
+    name="rknn2",
+    description="Rockchip, RKNN-Toolkit2",
+    toolchain="rknn2",
+    precisions=("fp16", "int8"),
+    min_opset=12,
+    max_opset=17,
+    operators=_NPU_OPERATORS,
+    cpu_operators=_CPU_OPERATORS,
+    operator_source=f"RKNNToolkit2 OPs Support 2.3.2, and {_MEASURED}",
+    limits=(
+        windows.max_depthwise_kernel.at(8, source=f"{_LIST}, 3.x.6"),
+        windows.max_conv_kernel.at(31, source=f"{_LIST}, 3.x.5"),
+        windows.undilated_pool.at(source=f"{_MEASURED}: logs an error", severity=Severity.FAULT),
+        tensors.plain_pad.at(
+            source=f"{_MEASURED}: wrap runs on the CPU, and cropping logs an error"
+        ),
+        tensors.plain_resize.at(source=f"{_LIST}; cubic is a segmentation fault in 2.5.0"),
+        *COMMON_LIMITS,
+    ),
+    remarks={
+        "split-kernels": "RKNN-Toolkit2 2.5.0 compiles depthwise kernels up to 31, and estimates"
+        " them faster unsplit. Older releases abort on them. If yours is 2.5.0, pass"
+        " --limit max_depthwise_kernel=31.",
+    },
+)
+
+
+def _chip(name: str, like: str, *, small: bool = False, cpu: str = "") -> Target:
+    """`like` is the measured chip whose preferences this one takes."""
+    if small:
+        # These have a CPU fallback for eleven operators only, and no float Conv.
+        return _BASE.derive(
+            name,
+            precisions=("int8",),
+            cpu_operators=operators("ScatterND"),
+            preferences=PREFERENCES[like],
+        )
+    cpu_operators = _CPU_OPERATORS | operators(cpu)
+    return _BASE.derive(name, cpu_operators=cpu_operators, preferences=PREFERENCES[like])
+
+
+TARGETS = (
+    _chip("rk3562", "rk3566"),
+    _chip("rk3566", "rk3566", cpu="Softmax"),
+    _chip("rk3568", "rk3566", cpu="Softmax"),
+    _chip("rk3576", "rk3588"),
+    _chip("rk3588", "rk3588"),
+    _chip("rv1103", "rk3566", small=True),
+    _chip("rv1106", "rk3566", small=True),
+    _chip("rv1126b", "rk3588"),
+)

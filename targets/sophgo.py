@@ -1,0 +1,52 @@
+"""Sophgo's chips. Measurements are of TPU-MLIR 1.30.2's compiler and simulator."""
+
+from __future__ import annotations
+
+from ..irgraph.kinds import operators
+from . import arithmetic, tensors, windows
+from .common import COMMON_LIMITS
+from .constraint import Severity
+from .sophgo_speed import PREFERENCES
+from .target import Target
+
+_MEASURED = "measured with TPU-MLIR 1.30.2"
+
+_BM1684 = Target(
+    name="bm1684",
+    description="Sophgo, TPU-MLIR",
+    toolchain="tpu-mlir",
+    precisions=("fp32", "int8"),
+    min_opset=13,
+    max_opset=17,
+    operators=operators("""
+        Abs Acos Add And ArgMax ArgMin Atanh AveragePool BatchNormalization Cast Clip Concat Conv
+        ConvTranspose Cos DepthToSpace Div Dropout Elu Equal Erf Exp Expand Flatten Floor GRU Gather
+        Gemm GlobalAveragePool GlobalMaxPool Greater GreaterOrEqual HardSigmoid HardSwish Identity
+        InstanceNormalization LRN LSTM LayerNormalization LeakyRelu Less LessOrEqual Log LogSoftmax
+        MatMul Max MaxPool Min Mul Neg Not Or PRelu Pad Pow Reciprocal ReduceL1 ReduceL2 ReduceMax
+        ReduceMean ReduceMin ReduceProd ReduceSum Relu Reshape Resize Sigmoid Sign Sin Slice Softmax
+        Softplus SpaceToDepth Split Sqrt Squeeze Sub Tanh Tile Transpose Unsqueeze Upsample Xor
+    """),
+    cpu_operators=operators("GatherElements GatherND GridSample RoiAlign ScatterND TopK"),
+    operator_source=f"TPU-MLIR 1.30.2's importer and BM1684 lowerings, and {_MEASURED}",
+    limits=(
+        windows.undilated_pool.at(source=f"{_MEASURED}: wrong shape", severity=Severity.FAULT),
+        tensors.plain_pad.at(source=f"{_MEASURED}: assertion", severity=Severity.FAULT),
+        tensors.plain_resize.at(source=f"{_MEASURED}: wrong result", severity=Severity.FAULT),
+        arithmetic.unit_elu_alpha.at(source=f"{_MEASURED}: wrong result", severity=Severity.FAULT),
+        arithmetic.erf_only_in_gelu.at(source=f"{_MEASURED}: abort"),
+        *COMMON_LIMITS,
+    ),
+    preferences=PREFERENCES["bm1684"],
+    per_channel_scales=False,
+)
+
+TARGETS = (
+    _BM1684,
+    _BM1684.derive(
+        "bm1684x",
+        precisions=("fp32", "fp16", "int8"),
+        preferences=PREFERENCES["bm1684x"],
+        per_channel_scales=True,
+    ),
+)

@@ -1,0 +1,118 @@
+"""A chip as data: its operators, limits, compiler faults and preferences."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import onnx_ir as ir
+
+from ..errors import InputError, unknown_name
+from .advice import advice_for
+from .constraint import Limit, Severity, Violation
+
+# The names under which a rule says that it mends a missing operator, or one left on the CPU.
+OPERATOR = "operator"
+CPU_OPERATOR = "cpu_operator"
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Target:
+    """What one chip and its compiler accept, get wrong, and run slowly."""
+
+    name: str
+    description: str = ""
+    toolchain: str = ""  # "rknn1", "rknn2" or "tpu-mlir"; empty if npuopt cannot compile for it.
+    precisions: tuple[str, ...] = ("fp32",)  # Of fp32, fp16 and int8. The first is the default.
+    min_opset: int = 11
+    max_opset: int = 17
+    operators: frozenset[str] | None = None  # None accepts every standard operator.
+    cpu_operators: frozenset[str] = frozenset()  # Accepted, but not run on the NPU.
+    operator_source: str = ""
+    limits: tuple[Limit, ...] = ()
+    # The optional passes that help here, each with the measurement that shows it.
+    preferences: Mapping[str, str] = field(default_factory=dict)
+    per_channel_scales: bool = True
+    plain_names: bool = False  # Whether inner names must avoid most punctuation.
+    # Shown after a run in which the pass of that name rewrote something.
+    remarks: Mapping[str, str] = field(default_factory=dict)
+
+    def supports(self, op_type: str) -> bool:
+        """Whether the target takes this operator in some form."""
+        return self.operators is None or op_type in self.operators or op_type in self.cpu_operators
+
+    def runs_on_npu(self, op_type: str) -> bool:
+        """Whether the target takes this operator, and not just on its CPU."""
+        return self.supports(op_type) and op_type not in self.cpu_operators
+
+    def has(self, name: str) -> bool:
+        """Whether the target has a limit of this name."""
+        return name in self._by_name
+
+    def limit(self, name: str) -> int | None:
+        """The number of a limit, or None if the target has no such limit."""
+        return self._by_name[name].value if name in self._by_name else None
+
+    def violations(self, node: ir.Node, *, proposed: bool = False) -> list[Violation]:
+        """Every way in which the node does not suit this target.
+
+        For a `proposed` node, which nothing reads yet, limits that look at readers are left out.
+        """
+        op_type = f"{node.domain}.{node.op_type}" if node.domain else node.op_type
+        if not self.supports(op_type):
+            reason = f"{self.name} has no {op_type}"
+            return [Violation(OPERATOR, Severity.REFUSED, reason, advice_for(node))]
+        limits = self._by_operator.get(op_type, self._by_operator[""])
+        found = [
+            violation
+            for limit in limits
+            if not (proposed and limit.constraint.reads_consumers)
+            and (violation := limit.violation(node))
+        ]
+        if op_type in self.cpu_operators:
+            found.append(Violation(CPU_OPERATOR, Severity.CPU, f"{op_type} has no NPU form"))
+        return found
+
+    def derive(
+        self, name: str, *, add: Iterable[Limit] = (), without: Iterable[str] = (), **fields: Any
+    ) -> Target:
+        """Another target like this one. `without` names limits, operators or preferences."""
+        added, dropped = tuple(add), frozenset(without)
+        replaced = dropped | {limit.name for limit in added}
+        changes: dict[str, Any] = {
+            "limits": (*(limit for limit in self.limits if limit.name not in replaced), *added),
+            "operators": None if self.operators is None else self.operators - dropped,
+            "cpu_operators": self.cpu_operators - dropped,
+            "preferences": {k: v for k, v in self.preferences.items() if k not in dropped},
+        }
+        return replace(self, name=name, **changes | fields)
+
+    def with_limits(self, overrides: Mapping[str, int | None]) -> Target:
+        """This target with some limits set to other numbers, or switched off by None."""
+        limits = dict(self._by_name)
+        for name, value in overrides.items():
+            if name not in limits:
+                raise unknown_name("limit", name, self._by_name, f"npuopt targets {self.name}")
+            if value is None:
+                del limits[name]
+            elif not limits[name].constraint.takes_value:
+                raise InputError(f"The limit {name} has no number. Write {name}=off to drop it.")
+            elif value < 1:
+                raise InputError(f"The limit {name} must be at least 1, not {value}.")
+            else:
+                limits[name] = replace(limits[name], value=value, source="set with --limit")
+        return replace(self, limits=tuple(limits.values()))
+
+    @cached_property
+    def _by_name(self) -> dict[str, Limit]:
+        return {limit.name: limit for limit in self.limits}
+
+    @cached_property
+    def _by_operator(self) -> dict[str, list[Limit]]:
+        op_types = {"", *(op for limit in self.limits for op in limit.constraint.op_types)}
+        return {
+            op: [x for x in self.limits if op in x.constraint.op_types or not x.constraint.op_types]
+            for op in op_types
+        }
