@@ -1,0 +1,29 @@
+"""Rules that merge layers, and put fully connected ones in the form that a target prefers."""
+
+from __future__ import annotations
+
+from ..api import Pass
+from . import affine, dense, padding
+
+PASSES = (
+    Pass(
+        "fold-batchnorm",
+        "Fold BatchNorm, and per-channel Mul and Add, into the layer before or after.",
+        [
+            affine.fold_into_previous_layer,
+            affine.fold_into_next_layer,
+            affine.merge_affine,
+        ],
+    ),
+    Pass(
+        "fold-padding",
+        "Fold a zero Pad into the padding of the Conv or pool after it.",
+        [padding.fold_pad_into_conv, padding.fold_pad_into_pool],
+    ),
+    Pass(
+        "gemm-to-conv",
+        "Write Gemm, and MatMul by a constant, as Conv.",
+        [dense.gemm_to_conv, dense.activate_before_reshape],
+        optional=True,
+    ),
+)

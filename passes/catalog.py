@@ -1,0 +1,14 @@
+"""Every built-in pass. On one node, rules are tried in this order."""
+
+from __future__ import annotations
+
+from . import decompose, faults, fuse, opset, simplify, speed
+
+PASSES = (
+    *simplify.PASSES,
+    *fuse.PASSES,
+    *speed.PASSES,
+    *faults.PASSES,
+    *decompose.PASSES,
+    opset.PASS,
+)

@@ -1,0 +1,47 @@
+"""Nodes that compute what an earlier node already has."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+
+import onnx_ir as ir
+
+from ...irgraph.kinds import QUANTISERS
+from ...irgraph.query import attribute_key, is_constant, is_random, operands, readers
+from ...irgraph.regions import place_of
+from ..api import Builder, Replacement, rule
+
+_COMPARED_BY_VALUE = 4096  # Elements. Larger weights are equal only if they are shared.
+
+
+def _input_key(value: ir.Value | None) -> Hashable:
+    tensor = None if value is None else value.const_value
+    if tensor is None or tensor.size > _COMPARED_BY_VALUE or tensor.dtype is ir.DataType.STRING:
+        return value
+    return (tensor.dtype, tensor.shape.dims, tensor.tobytes())
+
+
+def _key(node: ir.Node) -> Hashable:
+    outputs = tuple(value.name == "" for value in node.outputs)
+    return (node.version, outputs, attribute_key(node), tuple(map(_input_key, node.inputs)))
+
+
+@rule()
+def merge_duplicates(node: ir.Node, new: Builder) -> Replacement:
+    """Use the result of an earlier node that has the same operator, inputs and attributes."""
+    shared = next((value for value in operands(node) if not is_constant(value)), None)
+    if shared is None or node.domain or node.op_type in QUANTISERS:
+        return None
+    for twin in readers(shared, node.op_type):
+        if (
+            twin.graph is node.graph
+            and place_of(twin) < place_of(node)
+            and _key(twin) == _key(node)
+        ):
+            # Two outputs of the model need a node each; an Identity would gain nothing.
+            both_outputs = twin.outputs[0].is_graph_output() and node.outputs[0].is_graph_output()
+            if is_random(node) or (both_outputs and node.op_type == "Identity"):
+                return None
+            new.relies_on(twin)
+            return twin.outputs
+    return None

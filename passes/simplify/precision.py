@@ -1,0 +1,64 @@
+"""Moving arithmetic to float32. Casts keep the types of the model's inputs and outputs."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from ...irgraph.query import is_op, is_random, is_tensor, operand, producer, require, subgraphs
+from ..api import Builder, Replacement, rule
+
+_FLOAT = ir.DataType.FLOAT
+_HALVES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
+_RESTORES_TYPE = "restores_type"
+
+
+def _in_float32(node: ir.Node, new: Builder, kinds: tuple[ir.DataType, ...]) -> Replacement:
+    require(not subgraphs(node), "it has a subgraph")
+    require(not is_random(node) and not is_op(node, "BitCast"), "its type decides its values")
+    require(all(is_tensor(v) for v in (*node.inputs, *node.outputs) if v), "it handles a sequence")
+    inputs = {}
+    for index, value in enumerate(node.inputs):
+        if value is not None and value.dtype in kinds:
+            cast = producer(value, "Cast")
+            inputs[index] = new.cast(value if cast is None else _before(cast, value), _FLOAT)
+    require(inputs, "it makes its own values")
+    named_types = {
+        name: int(_FLOAT)
+        for name in ("stash_type", "dtype", "output_dtype", "precision", "softmax_precision")
+        if node.attributes.get_int(name) in kinds
+    }
+    results = []
+    for old, value in zip(node.outputs, new.like(node, inputs, **named_types)):
+        if old.dtype in kinds and old.dtype is not None and old.name != "":
+            value.dtype = value.dtype or _FLOAT
+            value = new.cast(value, old.dtype)
+            new.nodes[-1].meta[_RESTORES_TYPE] = True
+        results.append(value)
+    return results
+
+
+def _before(cast: ir.Node, value: ir.Value) -> ir.Value:
+    """Rounding between two float32 nodes would only lose accuracy, and cost two Casts."""
+    source = operand(cast)
+    return source if source.dtype is _FLOAT or value.dtype is ir.DataType.DOUBLE else value
+
+
+@rule(mends="no_float16")
+def widen_float16(node: ir.Node, new: Builder) -> Replacement:
+    """Run a float16 or bfloat16 node in float32."""
+    return _in_float32(node, new, _HALVES)
+
+
+@rule(mends="no_float64")
+def narrow_float64(node: ir.Node, new: Builder) -> Replacement:
+    """Run a float64 node in float32."""
+    return _in_float32(node, new, (ir.DataType.DOUBLE,))
+
+
+@rule("Cast")
+def drop_round_trip(node: ir.Node, new: Builder) -> Replacement:
+    """Hand a widened node's result straight to a Cast to float32."""
+    first = producer(node.inputs[0], "Cast")
+    if first is None or _RESTORES_TYPE not in first.meta or node.outputs[0].dtype is not _FLOAT:
+        return None
+    return operand(first)

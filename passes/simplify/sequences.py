@@ -1,0 +1,77 @@
+"""Sequences of tensors. Each is first written as a SequenceConstruct, which readers see through."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from ...irgraph.query import (
+    Declined,
+    argument,
+    axis_of,
+    constant,
+    operand,
+    operands,
+    optional_operand,
+    producer,
+    require,
+    shape,
+)
+from ...targets.target import OPERATOR
+from ..api import Builder, Replacement, rule
+from .control_flow import require_room, stack
+
+
+def _items(node: ir.Node) -> list[ir.Value]:
+    source = producer(node.inputs[0], "SequenceConstruct", "SequenceEmpty")
+    if source is None:
+        raise Declined("the items of its sequence are not known")
+    return operands(source)
+
+
+@rule("SplitToSequence", mends=OPERATOR)
+def split_to_tensors(node: ir.Node, new: Builder) -> Replacement:
+    """Write a split into a sequence as Slices."""
+    x, axis, given = operand(node), axis_of(node), optional_operand(node, 1)
+    sizes = shape(x)
+    parts = 1 if given is None else constant(given).tolist()
+    if isinstance(parts, int):
+        parts = [min(parts, sizes[axis] - start) for start in range(0, sizes[axis], parts)]
+    require(parts, "the sequence is empty")
+    require_room(new, len(parts))
+    items, start = [], 0
+    for size in parts:
+        item = new.slice(x, {axis: range(start, start + size)})
+        drops_axis = given is None and not argument(node, "keepdims")
+        items.append(new.reshape(item, sizes[:axis] + sizes[axis + 1 :]) if drops_axis else item)
+        start += size
+    return new.op("SequenceConstruct", *items)
+
+
+@rule("SequenceInsert", "SequenceErase", mends=OPERATOR)
+def edit_sequence(node: ir.Node, new: Builder) -> Replacement:
+    """Build the edited sequence directly."""
+    items = _items(node)
+    if node.op_type == "SequenceInsert":
+        position = optional_operand(node, 2)
+        index = len(items) if position is None else int(constant(position).item())
+        items.insert(index, operand(node, 1))
+    else:
+        position = optional_operand(node, 1)
+        require(len(items) > 1, "the sequence becomes empty")
+        del items[-1 if position is None else int(constant(position).item())]
+    return new.op("SequenceConstruct", *items)
+
+
+@rule("SequenceAt", "SequenceLength", "ConcatFromSequence", mends=OPERATOR)
+def read_sequence(node: ir.Node, new: Builder) -> Replacement:
+    """Read the tensors of a known sequence directly."""
+    items = _items(node)
+    if node.op_type == "SequenceLength":
+        return new.constant(len(items))
+    if node.op_type == "SequenceAt":
+        index = int(constant(node.inputs[1]).item())
+        require(-len(items) <= index < len(items), "its position is out of range")
+        return items[index]
+    require(items, "the sequence is empty")
+    axis = argument(node, "axis")
+    return stack(items, axis, new) if argument(node, "new_axis") else new.concat(items, axis)
