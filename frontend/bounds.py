@@ -1,0 +1,38 @@
+"""Limits on what npuopt takes on, set well above real models. `--limit` raises them."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from ..errors import InputError
+from ..irgraph.query import static_shape
+
+
+@dataclass(frozen=True)
+class Bounds:
+    """Past these, a file is far more likely broken than big."""
+
+    max_nodes: int = 1_000_000
+    max_nesting: int = 16
+    max_tensor_bytes: int = 8 << 30
+    max_unroll: int = 20_000  # Nodes that one loop or recurrent layer may become.
+
+    def require(self, name: str, found: int, what: str) -> None:
+        """Refuse a model that is past the limit `name`."""
+        limit: int = getattr(self, name)
+        if found > limit:
+            raise InputError(
+                f"{what}, and the limit {name} is {limit:,}."
+                f" If the model is right, raise it with --limit {name}={found}."
+            )
+
+    def require_size(self, value: ir.Value) -> None:
+        """Refuse a tensor that is too large to compute."""
+        sizes = static_shape(value)
+        if sizes and (count := math.prod(sizes)) * 16 > self.max_tensor_bytes:
+            size = count * (4 if value.dtype is None else value.dtype.numpy().itemsize)
+            what = f"The tensor {value.name!r} of shape {list(sizes)} takes {size:,} bytes"
+            self.require("max_tensor_bytes", size, what)

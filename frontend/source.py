@@ -1,0 +1,76 @@
+"""The model that a user brings, as ONNX with its inputs and outputs settled."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+
+from ..errors import InputError
+from ..irgraph.edit import Editor
+from ..irgraph.query import Array
+from ..irgraph.shapes import refresh
+from . import interface
+from .bounds import Bounds
+from .onnx_file import read_onnx
+from .pytorch import TorchOptions, convert
+from .sniff import Kind, identify
+
+ModelLike = str | os.PathLike[str] | onnx.ModelProto
+
+
+@dataclass
+class Source:
+    """Loads the same prepared model as often as it is asked, since rewriting uses one up."""
+
+    file: Path | onnx.ModelProto
+    input_shapes: interface.GivenShapes = ()
+    input_values: Mapping[str, Any] = field(default_factory=dict)
+    outputs: Sequence[str] = ()
+    bounds: Bounds = field(default_factory=Bounds)
+    conversion_notes: Sequence[str] = ()
+    # Found while loading.
+    notes: list[str] = field(default_factory=list)
+    bound: dict[str, Array] = field(default_factory=dict)
+    weight_files: set[Path] = field(default_factory=set)
+
+    def load(self) -> ir.Model:
+        """A fresh copy of the model, with the shapes that follow from its inputs' alone."""
+        loaded = read_onnx(self.file, self.bounds)
+        graph = loaded.model.graph
+        self.bound = interface.bind_inputs(graph, self.input_values, self.input_shapes)
+        shapes = [(name, sizes) for name, sizes in self.input_shapes if name not in self.bound]
+        self.notes = [*self.conversion_notes, *loaded.notes]
+        self.notes += interface.fix_input_shapes(graph, shapes)
+        self.weight_files = loaded.weight_files
+        if self.outputs:
+            interface.choose_outputs(graph, self.outputs)
+        Editor(graph).remove_all_dead()
+        for value in graph.inputs:
+            self.bounds.require_size(value)
+        for node in graph:
+            refresh(node)
+            for value in node.outputs:
+                self.bounds.require_size(value)
+        return loaded.model
+
+
+def as_onnx(
+    model: ModelLike, torch: TorchOptions, scratch: Path
+) -> tuple[Path | onnx.ModelProto, list[str]]:
+    """The ONNX form of whatever was given, with notes. A PyTorch file is converted in `scratch`."""
+    if isinstance(model, onnx.ModelProto):
+        return model, []
+    if not isinstance(model, str | os.PathLike):
+        raise InputError(f"Pass a path or an onnx.ModelProto, not a {type(model).__name__}.")
+    path = Path(model)
+    info = identify(path)
+    if info.kind is Kind.ONNX:
+        return path, []
+    conversion = convert(path, info, torch, scratch)
+    return conversion.onnx_path, conversion.notes
