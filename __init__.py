@@ -1,0 +1,78 @@
+"""Rewrites ONNX models for edge NPUs, and checks every rewrite."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from .driver.audit import check
+    from .driver.compare import Comparison, compare
+    from .driver.compiling import CompileOptions
+    from .driver.pipeline import Result, optimize
+    from .driver.report import Problem, Report
+    from .errors import CheckError, InputError, NpuoptError, ToolchainError
+    from .irgraph.query import argument, constant, producer, require, shape, used_once
+    from .irgraph.views import Conv
+    from .passes.api import Builder, Pass, Rule, Stage, rule
+    from .targets import Target, get_target
+    from .targets.constraint import Severity, constraint
+
+__all__ = [
+    "Builder",
+    "CheckError",
+    "Comparison",
+    "CompileOptions",
+    "Conv",
+    "InputError",
+    "NpuoptError",
+    "Pass",
+    "Problem",
+    "Report",
+    "Result",
+    "Rule",
+    "Severity",
+    "Stage",
+    "Target",
+    "ToolchainError",
+    "argument",
+    "check",
+    "compare",
+    "constant",
+    "constraint",
+    "get_target",
+    "optimize",
+    "producer",
+    "require",
+    "rule",
+    "shape",
+    "used_once",
+]
+
+# Imported on first use, so that `npuopt --help` need not wait for onnx.
+_HOMES = {
+    "driver.audit": "check",
+    "driver.compare": "Comparison compare",
+    "driver.compiling": "CompileOptions",
+    "driver.pipeline": "Result optimize",
+    "driver.report": "Problem Report",
+    "errors": "CheckError InputError NpuoptError ToolchainError",
+    "irgraph.query": "argument constant producer require shape used_once",
+    "irgraph.views": "Conv",
+    "passes.api": "Builder Pass Rule Stage rule",
+    "targets": "Target get_target",
+    "targets.constraint": "Severity constraint",
+}
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _HOMES.items():
+        if name in names.split():
+            return getattr(importlib.import_module(f".{module}", __name__), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,1 @@
+"""The rewrite loop, the pipeline, the report and the command line."""

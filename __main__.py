@@ -1,0 +1,8 @@
+"""`python -m npuopt`."""
+
+import sys
+
+from .driver.cli.main import main
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,34 @@
+"""`npuopt compare A B`."""
+
+from __future__ import annotations
+
+import argparse
+
+from .flags import keywords
+
+
+def run(args: argparse.Namespace) -> int:
+    """Exits 0 if the models agree, 3 if they differ, and 1 if that cannot be told."""
+    options = keywords(args)
+    from ..compare import compare
+    from .console import make_console, say
+
+    found, console = compare(args.first, args.second, **options), make_console()
+    figures = (
+        f"error {found.error:.1e}, tolerance {found.tolerance:.0e}"
+        if found.error is not None
+        else ""
+    )
+    if found.same:
+        say(console, f"They compute the same ({figures}).", "green")
+        return 0
+    if found.verdict == "unverified":
+        say(console, f"They could not be compared: {found.detail}.", "yellow")
+        return 1
+    say(console, f"They differ: {found.detail}{f' ({figures})' if figures else ''}.", "red")
+    if found.parts_at:
+        say(
+            console,
+            f"The first tensor of both that differs is {found.parts_at}, from {found.node}.",
+        )
+    return 3

@@ -1,0 +1,130 @@
+"""The flags of every command."""
+
+from __future__ import annotations
+
+import argparse
+import difflib
+from typing import Any, NoReturn
+
+from ... import __version__
+from .text import printable
+
+COMMANDS = {
+    "check": "list what a target would refuse or run on its CPU; writes nothing",
+    "compare": "say whether two models compute the same, and where they part",
+    "targets": "list the targets, or one target's limits with their sources",
+    "passes": "list the passes and their rules",
+    "toolchain": "install or list the vendors' compilers",
+}
+
+_MANY: dict[str, Any] = {"action": "append", "default": []}
+_EXIT_CODES = """exit codes:
+  0  legal for the target, and checked
+  1  equivalent, but the target refuses some nodes, or the whole model could not be run
+  2  a bad call or input; nothing is written
+  3  the results differ, or the rules loop; nothing is written
+  4  the vendor's toolchain is missing or failed, or its simulator disagrees"""
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        if message.startswith("unrecognized arguments"):
+            word = message.split(": ", 1)[1].split()[0].split("=")[0]
+            if nearest := difflib.get_close_matches(word, self._option_string_actions, n=1):
+                message += f". Did you mean {nearest[0]}?"
+        self.exit(2, f"{self.prog}: {printable(message)}\nSee `{self.prog} --help`.\n")
+
+
+def make_parser(command: str | None) -> argparse.ArgumentParser:
+    """The parser of a command, or of the main call for None."""
+    if command is None:
+        return _main_parser()
+    parser = _Parser(prog=f"npuopt {command}", description=COMMANDS[command], allow_abbrev=False)
+    if command == "check":
+        _add_model(parser)
+        _add_inputs(parser)
+        _add_rewriting(parser)
+        _add_pytorch(parser)
+    elif command == "compare":
+        parser.add_argument("first", metavar="A")
+        parser.add_argument("second", metavar="B")
+        _add_inputs(parser)
+    elif command == "toolchain":
+        from .toolchain import add_arguments
+
+        add_arguments(parser)
+    else:
+        if command == "targets":
+            parser.add_argument("name", nargs="?", metavar="NAME")
+        _add_plugin(parser)
+    return parser
+
+
+def _main_parser() -> argparse.ArgumentParser:
+    others = "\n".join(f"  npuopt {name:<10} {summary}" for name, summary in COMMANDS.items())
+    parser = _Parser(
+        prog="npuopt",
+        usage="npuopt MODEL -t TARGET [-o OUT.onnx] [options]",
+        description="Rewrite a model so that an edge NPU's compiler takes it, checking every step.",
+        epilog=f"other commands:\n{others}\n\n{_EXIT_CODES}",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    _add_model(parser)
+    add = parser.add_argument
+    add("-o", "--output", metavar="OUT.onnx", help="default: MODEL's stem + .TARGET.onnx")
+    add("--report", metavar="FILE", action="append", default=[], help=".json or .html; repeatable")
+    add("--version", action="version", version=f"npuopt {__version__}")
+    _add_inputs(parser)
+    _add_rewriting(parser)
+    _add_pytorch(parser)
+    add = parser.add_argument_group("compiling").add_argument
+    add("--compile", action="store_true", help="run the vendor's compiler, then its simulator")
+    add("--quantize", metavar="MODE", help="int8 (calibrates on --data), fp16 or fp32")
+    add("--min-cosine", type=float, metavar="X", help="the least for an INT8 output (default 0.95)")
+    add("--timeout", type=float, metavar="SECONDS", help="for the compiler, and for the simulator")
+    add("--no-simulate", action="store_true", help="compile without checking the result")
+    add("--keep-script", action="store_true", help="leave a folder that repeats the build")
+    return parser
+
+
+def _add_model(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="an ONNX or PyTorch file")
+    parser.add_argument("-t", "--target", required=True, help="a chip; see `npuopt targets`")
+
+
+def _add_inputs(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("inputs and outputs").add_argument
+    add("--input-shape", metavar="[NAME:]1,3,224,224", help="fix a shape; repeatable", **_MANY)
+    add("--input-value", metavar="NAME:VALUE", help="bind an input to a constant", **_MANY)
+    add("--outputs", metavar="A,B", help="cut the graph at these tensors", **_MANY)
+    add("--data", metavar="PATH", help="samples: .npz, .npy, images, or a folder or list of them")
+    add("--mean", metavar="R,G,B", nargs="+", help="samples become (x - mean) / std")
+    add("--std", metavar="R,G,B", nargs="+", help="in the model's channel order; images are 0-255")
+    add("--channel-order", metavar="rgb|bgr", default="rgb", help="what the model takes")
+
+
+def _add_plugin(parser: argparse._ActionsContainer) -> None:
+    text = "load your own rules and targets; repeatable"
+    parser.add_argument(
+        "--plugin", metavar="FILE.py|MODULE", action="append", default=[], help=text
+    )
+
+
+def _add_rewriting(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("rewriting")
+    add = group.add_argument
+    add("--skip", metavar="PASS", help="leave out a pass or a rule; repeatable", **_MANY)
+    add("--enable", metavar="PASS", help="add an optional pass; repeatable", **_MANY)
+    add("--simplify", action="store_true", help="add the onnx-simplifier pass")
+    add("--limit", metavar="NAME=VALUE", help="override a limit, or drop it with =off", **_MANY)
+    _add_plugin(group)
+    add("--float32", action="store_true", help="narrow a float64 model (not exact)")
+    add("--dequantize", action="store_true", help="make floats and ranges of Q/DQ (not exact)")
+
+
+def _add_pytorch(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("PyTorch checkpoints").add_argument
+    add("--trust-pickle", action="store_true", help="let the file run the code that it holds")
+    add("--source", metavar="DIR", help="the folder with the model's Python code")
+    add("--factory", metavar="MODULE:CALLABLE", help="builds the model for a file of weights")

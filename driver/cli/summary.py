@@ -1,0 +1,98 @@
+"""A run's report on one screen."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from rich.console import Console
+
+from ..report import Outline, Problem, Report
+from .console import print_table, say
+
+_SHOWN_KINDS = 8
+_SHOWN_NAMES = 12
+
+
+def print_report(report: Report, console: Console) -> None:
+    """What each pass did, the operators before and after, and what is still in the way."""
+    say(console, f"{report.model} for {report.target}", "bold")
+    rows = []
+    for each in report.passes:
+        if each.rewrites:
+            refuted = sum(rewrite.verdict == "refuted" for rewrite in each.rewrites)
+            unverified = sum(rewrite.verdict == "unverified" for rewrite in each.kept)
+            dropped = len(each.rewrites) - len(each.kept) - refuted
+            counts = (
+                (refuted, "refuted and dropped"),
+                (unverified, "unverified but needed"),
+                (dropped, "unverified and dropped"),
+            )
+            remark = ", ".join(f"{count} {what}" for count, what in counts if count)
+            error = f"{each.worst_error:.1e}" if each.worst_error else "0"
+            rows.append([each.name, str(len(each.kept)), error, remark])
+    if rows:
+        print_table(console, ["pass", "rewrites", "worst error", ""], rows, right=(1, 2))
+    else:
+        say(console, "  No rewrite was needed.")
+    say(console, f"Before: {_outline(report.before)}")
+    say(console, f"After:  {_outline(report.after)}")
+    if changes := _changes(report.before, report.after):
+        say(console, f"        {changes}", "dim")
+    for rewrite in [each for each in report.rewrites if each.verdict == "refuted"][:3]:
+        say(console, f"Refuted: {rewrite.rule} on {rewrite.node}: {rewrite.detail}", "yellow")
+    for note in report.notes:
+        is_warning = note.startswith("Warning")
+        say(console, note if is_warning else f"Note: {note}", "yellow" if is_warning else None)
+    print_problems(report.problems, console)
+    _print_verdict(report, console)
+
+
+def _outline(outline: Outline) -> str:
+    size = outline.weight_bytes
+    weights = f"{size / 1e6:.1f} MB" if size >= 1e5 else f"{size / 1e3:.1f} kB"
+    return f"{outline.nodes} nodes, opset {outline.opset}, {weights} of weights"
+
+
+def _changes(before: Outline, after: Outline) -> str:
+    counts = {
+        op: (before.operators.get(op, 0), after.operators.get(op, 0))
+        for op in before.operators | after.operators
+    }
+    return ", ".join(f"{op} {old} -> {new}" for op, (old, new) in counts.items() if old != new)
+
+
+def print_problems(problems: Sequence[Problem], console: Console) -> None:
+    """Name the nodes in the way. Those with the same trouble share their lines."""
+    groups: dict[tuple[bool, str, str, str], list[Problem]] = {}
+    for each in sorted(problems, key=lambda each: not each.blocks):
+        groups.setdefault((each.blocks, each.op_type, each.constraint, each.advice), []).append(
+            each
+        )
+    for index, ((blocks, op_type, _, advice), members) in enumerate(groups.items()):
+        if not blocks and index >= _SHOWN_KINDS:
+            say(console, "More run on the CPU: see --report.", "yellow")
+            break
+        names = list(dict.fromkeys(each.node for each in members))
+        shown = _SHOWN_NAMES if blocks else 3
+        more = f" and {len(names) - shown} more (see --report)" if len(names) > shown else ""
+        label = "Refused" if blocks else "Warning, runs on the CPU"
+        line = f"{label}: {', '.join(names[:shown])}{more} ({op_type}): {members[0].reason}."
+        say(console, line, "red" if blocks else "yellow")
+        if advice and blocks:
+            say(console, f"  {advice}")
+
+
+def _print_verdict(report: Report, console: Console) -> None:
+    check = report.check
+    if check.verdict == "verified":
+        inputs = f"{check.samples} {'of your' if check.real_data else 'random'} samples"
+        figures = f"error {check.error or 0:.1e}, tolerance {check.tolerance:.0e}"
+        say(console, f"Checked: the whole model matches on {inputs} ({figures}).", "green")
+    else:
+        say(console, f"Not checked as a whole: {check.detail}.", "yellow")
+    if report.legal:
+        say(console, f"Legal for {report.target}.", "bold green")
+    else:
+        count = len({each.node for each in report.blockers})
+        nodes = "1 node is" if count == 1 else f"{count} nodes are"
+        say(console, f"Not legal for {report.target}: {nodes} in the way.", "bold red")

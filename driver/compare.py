@@ -1,0 +1,127 @@
+"""`compare`: do two models compute the same, and if not, where do they part?"""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+
+from ..frontend.interface import describe
+from ..frontend.source import ModelLike, Source
+from ..irgraph.names import origin
+from ..irgraph.query import Array, static_shape
+from ..verify.interpreter import Disturb
+from ..verify.metric import difference
+from ..verify.models import Runnable
+from ..verify.noise import jitter
+from ..verify.runtime import CannotRun
+from .baseline import Baseline, original_of
+from .options import Options
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """The answer of `compare`."""
+
+    verdict: str  # "verified", "refuted" or "unverified".
+    error: float | None  # The worst, as a fraction of its channel's scale.
+    tolerance: float
+    detail: str = ""
+    parts_at: str = ""  # The first tensor that both models have, and that differs.
+    node: str = ""  # The node of the second model that computes it.
+
+    @property
+    def same(self) -> bool:
+        """Whether the models were shown to agree."""
+        return self.verdict == "verified"
+
+
+def compare(first: ModelLike, second: ModelLike, **options: Any) -> Comparison:
+    """Run both models on the same inputs. It takes the input keywords of `optimize`."""
+    settings = Options(**options)
+    with tempfile.TemporaryDirectory(prefix="npuopt-") as scratch:
+        folders = [Path(scratch, name) for name in "ab"]
+        for folder in folders:
+            folder.mkdir()
+        sources = [settings.open(model, folder) for model, folder in zip((first, second), folders)]
+        old, new = _load_alike(*sources)
+        if mismatch := _interface_mismatch(old.graph, new.graph):
+            return Comparison("refuted", None, 0.0, mismatch)
+        baseline = Baseline.of(original_of(sources[0], old.graph), old.graph, settings)
+        other = original_of(sources[1], new.graph)
+        found = baseline.compare(other)
+        tensor = _first_difference(baseline, other) if found.verdict == "refuted" else None
+    node = None if tensor is None else tensor.producer()
+    where = (
+        ("", "")
+        if tensor is None or node is None
+        else (str(tensor.name), f"{origin(node)} ({node.op_type})")
+    )
+    return Comparison(found.verdict, found.error, found.tolerance, found.detail, *where)
+
+
+def _load_alike(*sources: Source) -> list[ir.Model]:
+    """A rewritten model has fixed shapes and fewer inputs, so it lends those to its original."""
+    from ..frontend.onnx_file import read_onnx
+
+    declared = [
+        {str(v.name): v for v in read_onnx(s.file, s.bounds).model.graph.inputs} for s in sources
+    ]
+    for source, own, others in zip(sources, declared, declared[::-1]):
+        source.input_values = {
+            k: v for k, v in source.input_values.items() if k in own or k not in others
+        }
+        shapes = [(k, v) for k, v in source.input_shapes if k in own or k not in others]
+        if all(name is not None for name, _ in shapes):
+            for name in own.keys() & others.keys() - dict(shapes).keys():
+                sizes = static_shape(others[name])
+                if sizes and min(sizes) > 0 and min(static_shape(own[name]) or (-1,)) < 0:
+                    shapes.append((name, sizes))
+        source.input_shapes = shapes
+    return [source.load() for source in sources]
+
+
+def _interface_mismatch(old: ir.Graph, new: ir.Graph) -> str:
+    ours, theirs = (sorted(f"{describe(v)} {v.dtype}" for v in g.inputs) for g in (old, new))
+    if ours != theirs:
+        return f"the inputs differ: {', '.join(ours)} against {', '.join(theirs)}"
+    ours, theirs = (sorted(str(value.name) for value in g.outputs) for g in (old, new))
+    if ours != theirs:
+        return f"the outputs differ: {', '.join(ours)} against {', '.join(theirs)}"
+    return ""
+
+
+def _tensors(
+    model: Runnable, sample: Mapping[str, Array], disturb: Disturb | None = None
+) -> dict[str, tuple[ir.Value, Array]]:
+    seen = {}
+
+    def record(value: ir.Value, data: Array) -> Array:
+        data = disturb(value, data) if disturb else data
+        if value.producer() is not None:
+            seen[str(value.name)] = value, data
+        return data
+
+    with suppress(CannotRun):
+        model.interpret(sample, record)
+    return seen
+
+
+def _first_difference(baseline: Baseline, other: Runnable) -> ir.Value | None:
+    for sample in baseline.samples:
+        ours, theirs = _tensors(baseline.original, sample), _tensors(other, sample)
+        noisy = [_tensors(baseline.original, sample, jitter(seed)) for seed in range(3)]
+        for name, (value, data) in theirs.items():
+            if name in ours and ours[name][1].shape == data.shape:
+                runs = [[run[name][1]] for run in noisy if name in run]
+                rerun = dict(enumerate(runs)).get
+                if not difference(
+                    [ours[name][1]], [data], [name], baseline.tolerance, rerun
+                ).agrees:
+                    return value
+    return None

@@ -1,0 +1,88 @@
+"""Everything that a caller can ask of a run. The command line's flags map onto it one to one."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+from ..errors import InputError
+from ..frontend.arguments import parse_input_shape
+from ..frontend.bounds import Bounds
+from ..frontend.interface import GivenShapes
+from ..frontend.pytorch import TorchOptions
+from ..frontend.source import ModelLike, Source, as_onnx
+from ..passes.api import Pass, Rule
+
+PathLike = str | os.PathLike[str]
+# Told what is being done, and how far it has come (0 to 1) where that is known.
+Progress = Callable[[str, float | None], None]
+BOUND_NAMES = tuple(each.name for each in fields(Bounds))
+
+
+def silent(step: str, fraction: float | None) -> None:
+    """The progress of a caller who does not watch."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """The keywords of `optimize` and `check`."""
+
+    input_shapes: Mapping[str, Sequence[int]] | Sequence[Any] = ()
+    input_values: Mapping[str, Any] = field(default_factory=dict)
+    outputs: Sequence[str] = ()
+    data: PathLike | Sequence[Mapping[str, Any]] | None = None
+    mean: Sequence[float] = ()
+    std: Sequence[float] = ()
+    channel_order: str = "rgb"
+    skip: Sequence[str] = ()
+    enable: Sequence[str] = ()
+    simplify: bool = False
+    limits: Mapping[str, int | None] = field(default_factory=dict)
+    plugins: Sequence[PathLike] = ()
+    rules: Sequence[Rule | Pass] = ()
+    float32: bool = False
+    dequantize: bool = False
+    trust_pickle: bool = False
+    source: PathLike | None = None
+    factory: str | None = None
+    progress: Progress = silent
+    command: str = ""  # The user's command line, for a refusal to repeat with more flags.
+
+    def __post_init__(self) -> None:
+        for name in ("outputs", "skip", "enable", "plugins", "input_shapes"):
+            if isinstance(value := getattr(self, name), str | os.PathLike):
+                object.__setattr__(self, name, [value])
+            elif value is None:
+                object.__setattr__(self, name, ())
+
+    @property
+    def shapes(self) -> GivenShapes:
+        """`input_shapes` as pairs: it may be a mapping, one shape, or a list of shapes or texts."""
+        given = self.input_shapes
+        try:
+            if isinstance(given, Mapping):
+                return [(name, tuple(map(int, sizes))) for name, sizes in given.items()]
+            if len(given) and not isinstance(given[0], Sequence):
+                given = [given]
+            return [
+                parse_input_shape(item) if isinstance(item, str) else (None, tuple(map(int, item)))
+                for item in given
+            ]
+        except (TypeError, ValueError):
+            raise InputError("input_shapes takes whole numbers: {'x': [1, 3, 224, 224]}.") from None
+
+    @property
+    def bounds(self) -> Bounds:
+        """npuopt's own limits, with those of `limits` in place."""
+        given = {name: value for name, value in self.limits.items() if name in BOUND_NAMES}
+        return Bounds(**{name: 2**62 if value is None else value for name, value in given.items()})
+
+    def open(self, model: ModelLike, scratch: Path) -> Source:
+        """The model as these options prepare it."""
+        folder = None if self.source is None else Path(self.source)
+        torch = TorchOptions(self.shapes, self.trust_pickle, folder, self.factory, self.command)
+        file, notes = as_onnx(model, torch, scratch)
+        return Source(file, self.shapes, self.input_values or {}, self.outputs, self.bounds, notes)

@@ -1,0 +1,84 @@
+"""Loading a user's own rules, passes and targets."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import sys
+import traceback
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import ModuleType
+
+from ..errors import InputError
+from ..passes.api import Pass, Rule
+from ..passes.catalog import PASSES
+from ..targets import BUILT_IN, Target
+from .options import PathLike
+
+
+@dataclass
+class Extensions:
+    """What users added."""
+
+    passes: list[Pass] = field(default_factory=list)
+    targets: list[Target] = field(default_factory=list)
+
+
+def load_extensions(plugins: Iterable[PathLike], given: Iterable[Rule | Pass] = ()) -> Extensions:
+    """Every Rule, Pass and Target at the top level of the plugins. A lone rule becomes a pass."""
+    items: list[object] = list(given)
+    for plugin in plugins:
+        found = [
+            x for x in vars(_import(str(plugin))).values() if isinstance(x, Rule | Pass | Target)
+        ]
+        if not found:
+            raise InputError(
+                f"The plugin {plugin} defines no rule, pass or target. Decorate a function with"
+                " @npuopt.rule, or assign a Target to a name at its top level."
+            )
+        items += found
+    passes = [item for item in items if isinstance(item, Pass) and item not in PASSES]
+    for item in items:
+        if isinstance(item, Rule) and not any(item in each.rules for each in (*PASSES, *passes)):
+            passes.append(Pass(item.name, item.summary, [item]))
+    targets = [item for item in items if isinstance(item, Target) and item not in BUILT_IN]
+    return Extensions(passes, targets)
+
+
+def describe_failure(error: BaseException) -> str:
+    """The exception and the last line of the user's code that it passed through."""
+    package = str(Path(__file__).parents[1])
+    frames = [
+        frame
+        for frame in traceback.extract_tb(error.__traceback__)
+        if not frame.filename.startswith((package, "<")) and "site-packages" not in frame.filename
+    ]
+    where = f" at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
+    return f"{type(error).__name__}: {error}{where}"
+
+
+def _import(plugin: str) -> ModuleType:
+    path = Path(plugin)
+    is_file = path.suffix == ".py" or path.is_file()
+    if is_file and not path.is_file():
+        raise InputError(f"The plugin {plugin} does not exist. Check the path.")
+    folder = str(path.resolve().parent if is_file else Path.cwd())
+    sys.path.append(folder)
+    try:
+        if not is_file:
+            return importlib.import_module(plugin)
+        # Under a name of its own, so that a user's `targets.py` or `json.py` hides nothing.
+        spec = importlib.util.spec_from_file_location(f"npuopt_plugin_{path.stem}", path)
+        if spec is None or spec.loader is None:
+            raise ImportError("it is not a Python file")
+        module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+        return module
+    except Exception as error:  # The plugin is the user's code, and can raise anything.
+        raise InputError(
+            f"The plugin {plugin} did not load: {describe_failure(error)}. Mend it."
+        ) from None
+    finally:
+        sys.path.remove(folder)

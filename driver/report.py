@@ -1,0 +1,206 @@
+"""What a run did and found, and its JSON form."""
+
+from __future__ import annotations
+
+import json
+import math
+import types
+import typing
+from dataclasses import asdict, dataclass, field, is_dataclass
+from pathlib import Path
+from typing import Any
+
+from ..errors import InputError
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Rewrite:
+    """One proposal that reached the check."""
+
+    rule: str
+    node: str  # Its name in the user's model.
+    verdict: str  # "verified", "refuted" or "unverified".
+    kept: bool
+    error: float | None  # Of the channel's scale. None if it has no finite measure.
+    tolerance: float
+    detail: str = ""
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """A rule's pattern that stays in the model, and why the rule left it."""
+
+    rule: str
+    node: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Sketch:
+    """One node of an example. `inputs` holds positions in the list; negative ones are outside."""
+
+    op_type: str
+    detail: str
+    shape: list[int] | None
+    inputs: list[int]
+
+
+@dataclass(frozen=True)
+class Example:
+    """The first rewrite that a rule made."""
+
+    rule: str
+    summary: str
+    node: str
+    before: list[Sketch]
+    after: list[Sketch]
+
+
+@dataclass
+class PassReport:
+    """What one pass did."""
+
+    name: str
+    summary: str
+    rewrites: list[Rewrite] = field(default_factory=list)
+    declined: list[Refusal] = field(default_factory=list)
+    examples: list[Example] = field(default_factory=list)
+
+    @property
+    def kept(self) -> list[Rewrite]:
+        """The rewrites that are in the result."""
+        return [rewrite for rewrite in self.rewrites if rewrite.kept]
+
+    @property
+    def worst_error(self) -> float:
+        """The largest error among those."""
+        return max((rewrite.error or 0.0 for rewrite in self.kept), default=0.0)
+
+
+@dataclass(frozen=True)
+class Problem:
+    """A node that does not suit the target."""
+
+    node: str  # Its name in the user's model.
+    op_type: str
+    constraint: str
+    severity: str  # "refused", "fault", or "cpu" for a mere warning.
+    reason: str
+    advice: str = ""
+    mended_by: str = ""  # From `check`: the rule that would mend it.
+
+    @property
+    def blocks(self) -> bool:
+        """Whether it makes the model illegal."""
+        return self.severity != "cpu"
+
+
+@dataclass(frozen=True)
+class WholeCheck:
+    """The comparison of one whole model with another."""
+
+    verdict: str
+    error: float | None
+    tolerance: float
+    samples: int
+    real_data: bool
+    detail: str = ""
+
+
+@dataclass(frozen=True)
+class Outline:
+    """A model at a glance."""
+
+    opset: int
+    ir_version: int
+    nodes: int
+    weight_bytes: int
+    operators: dict[str, int]
+    inputs: dict[str, list[int] | None]
+    outputs: dict[str, list[int] | None]
+
+
+@dataclass
+class Report:
+    """The record of one run. `to_json` and `Report.load` store and read it."""
+
+    model: str
+    target: str
+    before: Outline
+    after: Outline
+    passes: list[PassReport]
+    problems: list[Problem]
+    check: WholeCheck
+    notes: list[str] = field(default_factory=list)
+    files: list[str] = field(default_factory=list)
+    host: dict[str, Any] | None = None  # What --split-host moved, and where it cut.
+    tuning: dict[str, Any] | None = None
+    compilation: dict[str, Any] | None = None
+
+    @property
+    def rewrites(self) -> list[Rewrite]:
+        """Every proposal that reached the check, of all passes."""
+        return [rewrite for each in self.passes for rewrite in each.rewrites]
+
+    @property
+    def blockers(self) -> list[Problem]:
+        """The nodes that the target still refuses or gets wrong."""
+        return [problem for problem in self.problems if problem.blocks]
+
+    @property
+    def legal(self) -> bool:
+        """Whether the target takes every node."""
+        return not self.blockers
+
+    @property
+    def exit_code(self) -> int:
+        """What the command line returns for this run."""
+        if self.compilation is not None and not self.compilation["ok"]:
+            return 4
+        return 0 if self.legal and self.check.verdict == "verified" else 1
+
+    def to_json(self) -> str:
+        """The report as JSON, with its format's version first."""
+        head = {"version": FORMAT_VERSION, "legal": self.legal, "exit_code": self.exit_code}
+        body = _plain(head | asdict(self))
+        return json.dumps(body, indent=1, ensure_ascii=False, allow_nan=False) + "\n"
+
+    @classmethod
+    def load(cls, path: str | Path) -> Report:
+        """Read a JSON report of this or any earlier release."""
+        try:
+            data = json.loads(Path(path).read_bytes())
+            if data["version"] > FORMAT_VERSION:
+                raise InputError(f"{path} was written by a newer npuopt. Upgrade to read it.")
+            report: Report = _revive(cls, data)
+        except OSError as error:
+            raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+        except (ValueError, LookupError, TypeError, AttributeError):
+            raise InputError(f"{path} is not a report. Write one with --report.") from None
+        return report
+
+
+def finite(number: float) -> float | None:
+    """JSON has no infinity."""
+    return number if math.isfinite(number) else None
+
+
+def _plain(data: Any) -> Any:
+    if isinstance(data, dict):
+        return {key: _plain(value) for key, value in data.items()}
+    if isinstance(data, list | tuple):
+        return [_plain(item) for item in data]
+    return finite(data) if isinstance(data, float) else data
+
+
+def _revive(kind: Any, data: Any) -> Any:
+    if data is None or isinstance(kind, types.UnionType):
+        return data
+    if isinstance(kind, type) and is_dataclass(kind):
+        hints = typing.get_type_hints(kind)
+        return kind(**{name: _revive(hints[name], data[name]) for name in hints if name in data})
+    if typing.get_origin(kind) is list:
+        return [_revive(typing.get_args(kind)[0], item) for item in data]
+    return data

@@ -1,0 +1,203 @@
+"""The rewrite loop: the one place where a proposal is checked and committed."""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import onnx_ir as ir
+
+from ..errors import CheckError, InputError, NpuoptError
+from ..frontend.bounds import Bounds
+from ..irgraph.edit import Editor, detach, propose
+from ..irgraph.names import origin
+from ..irgraph.query import Declined, is_constant, readers, require, use_count
+from ..irgraph.regions import Place, Proposal, Region, number_nodes, place_of
+from ..irgraph.shapes import refresh
+from ..passes.api import Builder, Pass, Replacement, Rule
+from ..targets import Target
+from ..verify.measure import measure_shapes
+from ..verify.probes import Trace
+from ..verify.region import Finding, Verdict, check_region
+from .ledger import Ledger
+from .options import Progress, silent
+from .plugins import describe_failure
+
+# A node that is the result of this many rewrites, one of the other's result, shows a loop.
+_LONGEST_LINEAGE = 200
+_PACKAGE = __name__.partition(".")[0] + "."
+
+
+class Stop(Exception):
+    """Raised by an observer to end the rewriting before a commit."""
+
+
+@dataclass
+class Rewriter:
+    """Applies rules to one graph."""
+
+    graph: ir.Graph
+    target: Target
+    opset: int  # The opset that new nodes are written in.
+    trace: Trace | None  # None turns the check off, for a test that judges the result itself.
+    bounds: Bounds = field(default_factory=Bounds)
+    progress: Progress = silent
+    strict: bool = False  # Let a rule's exception through.
+    # Shown each accepted proposal, with its old and new region, just before it is committed.
+    observer: Callable[[Pass, Rule, Region, Region], None] | None = None
+    ledger: Ledger = field(default_factory=Ledger)
+
+    def __post_init__(self) -> None:
+        self._editor = Editor(self.graph)
+        self._queue: list[tuple[Place, int, ir.Node]] = []
+        self._queued: set[ir.Node] = set()
+        self._tie_break = itertools.count()
+
+    def run(self, passes: Sequence[Pass], step: str = "Rewriting") -> int:
+        """Visit every node, and again whatever a rewrite touches. Returns how many were made."""
+        pairs = [(owner, rule) for owner in passes for rule in owner.rules]
+        by_operator: dict[str, list[tuple[Pass, Rule]]] = {}
+        number_nodes(self.graph)
+        self._enqueue(self.graph)
+        total, commits = len(self.graph), 0
+        while self._queue:
+            place, _, node = heapq.heappop(self._queue)
+            self._queued.discard(node)
+            if node.graph is not self.graph:
+                continue
+            self.progress(step, place[0] / total)
+            op_type = f"{node.domain}.{node.op_type}" if node.domain else node.op_type
+            if op_type not in by_operator:
+                by_operator[op_type] = [
+                    pair for pair in pairs if op_type in pair[1].op_types or not pair[1].op_types
+                ]
+            commits += self._visit(node, by_operator[op_type])
+        if not self._editor.is_sorted:
+            self.graph.sort()
+            self._editor.is_sorted = True
+        return commits
+
+    def _enqueue(self, nodes: Iterable[ir.Node | None]) -> None:
+        for node in nodes:
+            if node is not None and node.graph is self.graph and node not in self._queued:
+                self._queued.add(node)
+                heapq.heappush(self._queue, (place_of(node), next(self._tie_break), node))
+
+    def _visit(self, node: ir.Node, pairs: list[tuple[Pass, Rule]]) -> bool:
+        refresh(node)
+        measure_shapes(node)
+        for value in node.outputs:
+            self.bounds.require_size(value)
+        broken: set[str] | None = None
+        for owner, rule in pairs:
+            if rule.mends:
+                if broken is None:
+                    broken = {found.constraint for found in self.target.violations(node)}
+                if broken.isdisjoint(rule.mends):
+                    continue
+            if self.attempt(owner, rule, node):
+                return True
+        return False
+
+    def attempt(self, owner: Pass, rule: Rule, node: ir.Node, *, needed: bool = False) -> bool:
+        """Try one rule on one node. `needed` says that legality hangs on it."""
+        if rule.name in node.meta.data.get("rejected", ()):
+            return False
+        new = Builder(self.opset, self.target, self.bounds.max_unroll)
+        try:
+            proposal = self._propose(rule, node, new)
+            if proposal is not None:
+                old_region, new_region = proposal.regions()
+                if not (needed or rule.mends):
+                    self._require_no_harm(old_region, proposal)
+                if self._judge(owner, rule, proposal, (old_region, new_region), needed):
+                    self._commit(rule, proposal, new_region)
+                    return True
+        except Declined as reason:
+            self.ledger.declined(owner, rule, node, str(reason))
+        except Stop:
+            detach(new.nodes)
+            raise
+        detach(new.nodes)
+        return False
+
+    def _propose(self, rule: Rule, node: ir.Node, new: Builder) -> Proposal | None:
+        try:
+            result = rule.propose(node, new)
+            return None if result is None else propose(node, _as_mapping(node, result), new)
+        except (Declined, NpuoptError, MemoryError):
+            raise
+        except Exception as error:
+            if self.strict:
+                raise
+            if not rule.propose.__module__.startswith(_PACKAGE):
+                where = f"The rule {rule.name} failed on the node {origin(node)!r}"
+                raise InputError(f"{where}: {describe_failure(error)}. Mend it.") from None
+            # The graph is untouched, so one faulty rule need not cost the user the whole run.
+            node.meta["rejected"] = {rule.name, *node.meta.data.get("rejected", ())}
+            reason = f"it hit a fault in npuopt ({type(error).__name__}: {error})"
+            self.ledger.notes.append(f"The rule {rule.name} left {origin(node)}: {reason}.")
+            raise Declined(reason) from None
+
+    def _require_no_harm(self, old: Region, proposal: Proposal) -> None:
+        found = [v for node in proposal.nodes for v in self.target.violations(node, proposed=True)]
+        if found:
+            before = {v.constraint for node in old.nodes for v in self.target.violations(node)}
+            for violation in found:
+                require(violation.constraint in before, f"in the result, {violation.reason}")
+
+    def _judge(
+        self, owner: Pass, rule: Rule, proposal: Proposal, pair: tuple[Region, Region], needed: bool
+    ) -> bool:
+        node = proposal.root
+        if self.trace is None:
+            found, keep = Finding(Verdict.UNVERIFIED, detail="the check was off"), True
+        else:
+            found = check_region(*pair, self.trace)
+            keep = found.verdict is Verdict.VERIFIED or (
+                found.verdict is Verdict.UNVERIFIED
+                and (needed or any(v.blocks for v in self.target.violations(node)))
+            )
+        if keep and self.observer is not None:
+            self.observer(owner, rule, *pair)
+        self.ledger.judged(owner, rule, node, found, keep)
+        if keep:
+            self.ledger.illustrate(owner, rule, node, *pair)
+        else:
+            node.meta["rejected"] = {rule.name, *node.meta.data.get("rejected", ())}
+            self.ledger.declined(owner, rule, node, f"{found.verdict.value}: {found.detail}")
+        return keep
+
+    def _commit(self, rule: Rule, proposal: Proposal, new: Region) -> None:
+        count, recent = proposal.root.meta.data.get("lineage", (0, ()))
+        lineage = (count + 1, (*recent[-9:], rule.name))
+        if count >= _LONGEST_LINEAGE:
+            raise CheckError(
+                f"The rules loop at the node {origin(proposal.root)!r}:"
+                f" {', '.join(dict.fromkeys(lineage[1]))} keep rewriting what was just written."
+                " Leave one out with --skip, or make it decline its own result."
+            )
+        users = [use.node for old in proposal.replacements for use in old.uses()]
+        touched = [value for value in new.inputs() if not is_constant(value)]
+        touched += self._editor.commit(proposal)
+        for node in (*proposal.nodes, proposal.root):
+            node.meta["lineage"] = lineage
+        self._enqueue(proposal.nodes)
+        self._enqueue(users)
+        # A tensor that lost a reader may now be foldable, and one that gained one illegal.
+        for value in touched:
+            self._enqueue([value.producer(), *(readers(value) if use_count(value) <= 4 else ())])
+
+
+def _as_mapping(node: ir.Node, result: Replacement) -> dict[ir.Value, ir.Value]:
+    if isinstance(result, Mapping):
+        return dict(result)
+    values = [result] if isinstance(result, ir.Value) else list(result or ())
+    if not all(isinstance(value, ir.Value | None) for value in values):
+        raise TypeError("a rule returns values from the builder, or None")
+    mapping = {old: new for old, new in zip(node.outputs, values) if new is not None}
+    for old in node.outputs:
+        require(old in mapping or not use_count(old), f"its output {old.name} is also read")
+    return mapping

@@ -1,0 +1,112 @@
+"""The order of work on one graph: simplify, fuse, legalise, speed up, and settle the opset."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import onnx_ir as ir
+
+from ..errors import CheckError
+from ..frontend.interface import settle_output_shapes
+from ..irgraph.kinds import QUANTISERS
+from ..irgraph.names import make_names_plain
+from ..irgraph.query import static_shape
+from ..irgraph.store import share_equal_constants
+from ..passes.api import Stage
+from ..targets import Target
+from ..targets.constraint import Severity, Violation
+from .ledger import problem
+from .opsets import settle_opset
+from .plan import Plan
+from .report import Problem
+from .rewriter import Rewriter
+
+_STEPS = {
+    Stage.SIMPLIFY: "Folding shapes and constants",
+    Stage.FUSE: "Fusing layers",
+    Stage.LEGALIZE: "Making it legal",
+    Stage.SPEED: "Making it fast",
+}
+_ROUNDS = 50
+
+
+def wanted_opset(model: ir.Model, plan: Plan) -> int:
+    """The model's own opset if the target reads it, and else the nearest that it does."""
+    own, target = model.opset_imports.get("", plan.target.max_opset), plan.target
+    return min(max(own, target.min_opset), target.max_opset) if plan.converts_opset else own
+
+
+def is_quantised(graph: ir.Graph) -> bool:
+    """Whether the graph has Q/DQ nodes."""
+    return any(node.op_type in QUANTISERS for node in graph)
+
+
+def rewrite(model: ir.Model, plan: Plan, rewriter: Rewriter) -> list[Problem]:
+    """Run the plan's passes on the model, in place. Returns what still does not suit the target."""
+    wanted = rewriter.opset
+    # A new tensor between a DQ and a Q would have no scale, which no gain in speed is worth.
+    last = Stage.LEGALIZE if is_quantised(model.graph) else Stage.SPEED
+    passes = [each for each in plan.passes if each.stage <= last]
+    for stage in sorted({each.stage for each in passes}):
+        rewriter.run([each for each in passes if each.stage <= stage], _STEPS[stage])
+    for _ in range(_ROUNDS):
+        stubborn = settle_opset(model, rewriter, wanted)
+        if not rewriter.run(passes, "Tidying"):
+            break
+    else:
+        raise CheckError("The rules loop: they never stop changing the model. Try --skip.")
+    share_equal_constants(model.graph)
+    settle_output_shapes(model.graph)
+    problems = _problems(model, plan, rewriter, stubborn)
+    if plan.target.plain_names:
+        make_names_plain(model.graph)
+    return problems
+
+
+def opset_violation(target: Target, opset: int, reason: str) -> Violation:
+    """The violation of a node that keeps the model at another opset than the target reads."""
+    reads = " to ".join(map(str, dict.fromkeys((target.min_opset, target.max_opset))))
+    return Violation(
+        "opset",
+        Severity.REFUSED,
+        f"it keeps the model at opset {opset}, and {target.name} reads opset {reads}: {reason}",
+        "Replace it in the source model, or run it on the host (--split-host).",
+    )
+
+
+def _problems(
+    model: ir.Model, plan: Plan, rewriter: Rewriter, stubborn: dict[ir.Node, str]
+) -> list[Problem]:
+    target, opset = plan.target, model.opset_imports[""]
+    menders = {rule.name for each in plan.passes for rule in each.rules if rule.mends}
+    is_readable = target.min_opset <= opset <= target.max_opset
+    if not is_readable and not stubborn:
+        stubborn = dict.fromkeys(list(model.graph)[:1], "the pass convert-opset was skipped")
+    problems = []
+    for node in model.graph:
+        found = target.violations(node)
+        if node in stubborn and not is_readable:
+            held = opset_violation(target, opset, stubborn[node])
+            if found and found[0].blocks:
+                found[0] = replace(
+                    found[0], reason=f"{found[0].reason}; it keeps the model at opset {opset}"
+                )
+            else:
+                found.insert(0, held)
+        left = [f"{r}: {why}" for r, why in rewriter.ledger.reasons(node).items() if r in menders]
+        for violation in found:
+            reason = f"{violation.reason} ({'; '.join(left[:2])})" if left else violation.reason
+            problems.append(problem(node, replace(violation, reason=reason)))
+    if not any(each.blocks for each in problems) and target.has("static_shapes"):
+        problems += _unknown_shapes(model.graph)
+    return list(dict.fromkeys(problems))
+
+
+def _unknown_shapes(graph: ir.Graph) -> list[Problem]:
+    """A shape can be unknown without any one node being at fault, as after a sequence."""
+    for value in graph.outputs:
+        if static_shape(value) is None and (node := value.producer()) is not None:
+            reason = f"the shape of the output {value.name} is not fixed"
+            advice = "Cut the model before it with --outputs."
+            return [problem(node, Violation("static_shapes", Severity.REFUSED, reason, advice))]
+    return []
