@@ -1,0 +1,93 @@
+"""What a test of a rule asserts."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import onnx
+
+from ..driver.baseline import Baseline, original_of
+from ..driver.options import Options
+from ..frontend.source import Source
+from ..irgraph.query import Array, dtype, shape
+from ..passes.api import Rule
+from ..verify.inputs import made_up_samples
+from ..verify.probes import MAGNITUDES, is_free, normal
+from .harness import Applied, apply
+
+
+def op_types(model: onnx.ModelProto) -> list[str]:
+    """The model's operators, in order."""
+    return [node.op_type for node in model.graph.node]
+
+
+def assert_same_interface(before: onnx.ModelProto, after: onnx.ModelProto) -> None:
+    """Inputs and outputs have the same names, order and types, and the metadata is kept."""
+
+    def interface(model: onnx.ModelProto) -> object:
+        graph = model.graph
+        weights = {tensor.name for tensor in graph.initializer}
+        return (
+            [(v.name, v.type.tensor_type.elem_type) for v in graph.input if v.name not in weights],
+            [(v.name, v.type.tensor_type.elem_type) for v in graph.output],
+            {entry.key: entry.value for entry in model.metadata_props},
+        )
+
+    if interface(before) != interface(after):
+        raise AssertionError(
+            f"The interface changed from {interface(before)} to {interface(after)}"
+        )
+
+
+def assert_same_outputs(
+    before: onnx.ModelProto,
+    after: onnx.ModelProto,
+    samples: Sequence[Mapping[str, Array]] | None = None,
+) -> None:
+    """`after` is valid, and both models give the same outputs in onnxruntime.
+
+    Without `samples`, float inputs are tried small, ordinary and large.
+    """
+    onnx.checker.check_model(after)
+    old, new = Source(before), Source(after)
+    graph = old.load().graph
+    if samples is None:
+        first = next(made_up_samples(graph))[0]
+        free = [value for value in graph.inputs if is_free(value)]
+        samples = [
+            first | {str(v.name): normal(shape(v), size, i, dtype(v)) for i, v in enumerate(free)}
+            for size in MAGNITUDES
+        ]
+    baseline = Baseline.of(original_of(old, graph), graph, Options(data=samples))
+    found = baseline.compare(original_of(new, new.load().graph))
+    if found.verdict != "verified":
+        raise AssertionError(
+            f"The outputs are {found.verdict}: {found.detail} (error {found.error})"
+        )
+
+
+def assert_rewrites(rules: Rule | Sequence[Rule], model: onnx.ModelProto, **how: Any) -> Applied:
+    """The first of the rules fires with the check off, and the model computes what it did.
+
+    The keywords are those of `apply`. Returns the result, for the test to look at.
+    """
+    rules = [rules] if isinstance(rules, Rule) else list(rules)
+    result = apply(rules, model, verify=False, **how)
+    if all(rewrite.rule != rules[0].name for rewrite in result.rewrites):
+        raise AssertionError(f"{rules[0].name} did not fire: {result.declined or 'no match'}")
+    assert_same_interface(model, result.model)
+    assert_same_outputs(model, result.model)
+    return result
+
+
+def assert_declines(
+    rule: Rule, model: onnx.ModelProto, reason: str | None = None, **how: Any
+) -> None:
+    """The rule leaves the model alone. If `reason` is given, the rule's own contains it."""
+    result = apply([rule], model, verify=False, **how)
+    if any(rewrite.rule == rule.name for rewrite in result.rewrites):
+        raise AssertionError(f"{rule.name} fired, and left {op_types(result.model)}")
+    reasons = [refusal.reason for refusal in result.declined]
+    if reason is not None and not any(reason in given for given in reasons):
+        raise AssertionError(f"{rule.name} did not say {reason!r}; its reasons were {reasons}")

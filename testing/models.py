@@ -1,0 +1,72 @@
+"""Building small, valid models with the builder that rules use."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from ..irgraph.builder import GraphBuilder
+from ..irgraph.query import Array, reads
+from ..irgraph.store import ir_version_for, to_proto
+from ..verify.measure import measure_shapes
+
+
+class ModelBuilder(GraphBuilder):
+    """A builder with inputs, seeded weights, and a finished model at the end."""
+
+    def __init__(self, opset: int = 13, seed: int = 0) -> None:
+        super().__init__(opset)
+        self.random = np.random.default_rng(seed)
+        self._inputs_made: list[ir.Value] = []
+
+    def input(self, shape: Sequence[int], dtype: Any = np.float32) -> ir.Value:
+        """A model input, named x0, x1 and so on."""
+        kind = ir.TensorType(ir.DataType.from_numpy(np.dtype(dtype)))
+        value = ir.Value(name=f"x{len(self._inputs_made)}", type=kind, shape=ir.Shape(shape))
+        self._inputs_made.append(value)
+        return value
+
+    def weight(self, *shape: int) -> Array:
+        """Seeded normal numbers."""
+        return np.asarray(self.random.standard_normal(shape), np.float32)
+
+    def positive(self, *shape: int) -> Array:
+        """Seeded numbers from 0.5 to 2."""
+        return np.asarray(self.random.uniform(0.5, 2, shape), np.float32)
+
+    def adopt(self, node: ir.Node) -> Sequence[ir.Value]:
+        """Add a node, running it for its shape if onnx cannot infer that."""
+        outputs = super().adopt(node)
+        measure_shapes(node)
+        return outputs
+
+    def finish(self, *outputs: ir.Value) -> onnx.ModelProto:
+        """The model with these outputs, named y0, y1 and so on. It passes onnx's checker."""
+        outputs = tuple(
+            self.op("Identity", value)
+            if value.producer() is None or value in outputs[:i]
+            else value
+            for i, value in enumerate(outputs)
+        )
+        for index, value in enumerate(outputs):
+            value.name = f"y{index}"
+        used = dict.fromkeys(value for node in self.nodes for value in reads(node))
+        weights = [value for value in used if value.const_value is not None]
+        for index, value in enumerate(weights):
+            value.name = f"w{index}"
+        opsets = {node.domain: node.version or 1 for node in self.nodes} | {"": self.opset}
+        graph = ir.Graph(
+            self._inputs_made,
+            outputs,
+            nodes=self.nodes,
+            initializers=weights,
+            opset_imports=opsets,
+            name="model",
+        )
+        proto = to_proto(ir.Model(graph, ir_version=min(10, ir_version_for(self.opset))))
+        onnx.checker.check_model(proto)
+        return proto
