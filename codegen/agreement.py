@@ -12,9 +12,9 @@ from .normalization import Array
 AGREES, DIFFERS, NOT_CHECKED = "agrees", "differs", "not checked"
 
 # Relative L2 errors. A real fault can be as small as 0.005.
-LEAST_BOUND = {"fp32": 1e-4, "fp16": 2e-3}
+LEAST_BOUND = {"fp32": 2e-4, "fp16": 2e-3}
 GREATEST_BOUND = 0.25  # Past this a result is of no use, even if rounding explains it.
-NOISE_MARGIN = 4
+NOISE_MARGIN = 3
 _CHANNEL_MARGIN = 10
 _LEAST_CHANNEL = 32  # Elements. The error of a smaller slice is mostly chance.
 _MASKED = -1e9

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 _LONGEST = 240
 _ESCAPES = re.compile(r"\x1b\[[0-9;]*[A-Za-z]|[\x00-\x08\x0b-\x1f]")
 _RKNN_ERROR = re.compile(r"^E (?:RKNN: \[[^\]]*\] )?(.+)", re.MULTILINE)
-# Also printed by builds that succeed and are right.
-_HARMLESS = re.compile(r"Unkown op target")
+# The first is also printed by builds that are right, and the second only heads a real error.
+_HARMLESS = re.compile(r"Unkown op target|^rknn-toolkit2 version")
 # Frames that only pass an error on, and so do not say where it arose.
 _RELAYS = re.compile(r"rknn_log|IRGraph\.|^<|^_os_system|^_run_|NoneAndRaise")
 

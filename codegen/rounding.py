@@ -13,7 +13,8 @@ from ..verify.noise import is_setting, jitter
 from ..verify.runtime import CannotRun
 from .normalization import Array, Normalization, Sample, normalize
 
-_RUNS = 4
+_RUNS = 6
+_GELU_PARTS = ("Erf", "Gelu")
 _FEW = 8  # A constant this small may be a size or a scale factor, which compilers keep exact.
 
 
@@ -51,6 +52,25 @@ def _fp16(run: int) -> Disturb:
     return disturb
 
 
+def _fp32(run: int) -> Disturb:
+    """Besides rounding, BM1684 computes GELU by its tanh formula, which is off by up to 5e-4."""
+    moved, held = jitter(run), dict[ir.Value | None, Array]()
+
+    def disturb(value: ir.Value, data: Array) -> Array:
+        node = value.producer()
+        if node and node.op_type in _GELU_PARTS and node.inputs[0] in held:
+            x = held.pop(node.inputs[0])
+            u = x if node.op_type == "Erf" else x / 2**0.5
+            erf = np.tanh(2 / np.pi**0.5 * (u + 0.08943 * u * u * u))
+            data = np.asarray(erf if node.op_type == "Erf" else x * (1 + erf) / 2, data.dtype)
+        data = moved(value, data)
+        if any(reader.op_type in _GELU_PARTS for reader in value.consumers()):
+            held[value] = data
+        return data
+
+    return disturb
+
+
 class RoundedRuns:
     """Runs of the original with every tensor rounded, made when first asked for and then kept."""
 
@@ -75,7 +95,7 @@ class RoundedRuns:
                 yield [results[output] for results in self._runs[number]]
 
     def _run(self, number: int) -> list[dict[str, Array]]:
-        disturb = _fp16(number) if self._is_half else jitter(number)
+        disturb = _fp16(number) if self._is_half else _fp32(number)
         try:
             return [self._original.interpret(sample, disturb) for sample in self._samples]
         except CannotRun:

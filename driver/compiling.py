@@ -1,4 +1,4 @@
-"""--compile: build the vendor's file, and keep it only if its simulator agrees with the original."""
+"""--compile: build the vendor's file, and keep it unless its simulator disagrees."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import onnx
+import onnx_ir as ir
 
 from ..codegen import Build, Compiler, Layer, Request, get_toolchain, locate, write_build_folder
 from ..codegen.agreement import (
@@ -42,7 +43,7 @@ if TYPE_CHECKING:
 
 __all__ = ["Compilation", "CompileOptions", "check_options", "compile_model", "print_compilation"]
 
-DEFAULT_MIN_COSINE = 0.95
+DEFAULT_MIN_COSINE = 0.9  # TPU-MLIR's own default for INT8.
 _SHOWN = 3
 
 
@@ -312,13 +313,13 @@ class _Job:
 
     def _coarsest_precision(self, request: Request) -> str:
         """The original's own rounding parts it from the simulator as much as the chip's does."""
-        nodes = self.original.model.graph
+        graph = self.original.model.graph
         if self.result.precision == "int8" or (
-            request.ranges and any("QuantizeLinear" in node.op_type for node in nodes)
+            request.ranges and any("QuantizeLinear" in node.op_type for node in graph)
         ):
             return "int8"
-        tensors = [*nodes.inputs, *nodes.initializers.values()]
-        is_half = any(value.dtype == onnx.TensorProto.FLOAT16 for value in tensors)
+        tensors = [*graph.inputs, *graph.initializers.values()]
+        is_half = any(value.dtype is ir.DataType.FLOAT16 for value in tensors)
         return "fp16" if is_half else self.result.precision
 
 

@@ -163,6 +163,23 @@ def test_a_model_that_fp16_disturbs_gets_a_wider_bound(compile_, installed):
 
 
 @pytest.mark.vendor
+def test_the_tanh_formula_for_gelu_is_no_fault(compile_, installed):
+    nodes = [
+        node("Sub", ["a", "two"], ["u"]),  # The formula is worst for negative values.
+        node("Div", ["u", "root"], ["v"]),
+        node("Erf", ["v"], ["e"]),
+        node("Add", ["e", "one"], ["f"]),
+        node("Mul", ["u", "f"], ["g"]),
+        node("Mul", ["g", "half"], ["b"]),
+    ]
+    numbers = {"two": 2, "root": 2**0.5, "one": 1, "half": 0.5}
+    model, _ = between_convs(nodes, {name: np.float32(x) for name, x in numbers.items()})
+    result = compile_(model, installed("bm1684"))
+    assert result.checked, result.cause
+    assert result.outputs[0].error > 0.001
+
+
+@pytest.mark.vendor
 @pytest.mark.parametrize(("least", "ok"), [(0.99, True), (0.9999999, False)])
 def test_int8_is_judged_by_cosine(compile_, installed, least, ok):
     options = {"mean": (128,), "std": (64,), "min_cosine": least}
