@@ -104,6 +104,8 @@ def per_channel_scales(model: ir.Model) -> list[str]:
             source = tensor.producer()
             if source is not None and source.op_type == "QuantizeLinear":
                 continue  # Already listed under its float name.
+            if constants.has(tensor) and constants.get(tensor).dtype == np.int32:
+                continue  # A bias only follows its weight.
             if constants.has(scale) and np.unique(constants.get(scale)).size > 1:
                 names[str(tensor.name)] = None
     return list(names)
