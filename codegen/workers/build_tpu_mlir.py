@@ -124,8 +124,26 @@ def in_onnx_order(outputs: Dict[str, Any], names: List[str]) -> List[Any]:
     return [found[name] for name in names] if set(found) == set(names) else list(outputs.values())
 
 
-def simulate(settings: Dict[str, Any]) -> None:
+def load_runner() -> Any:
+    """The runner picks a chip with `ln -sf`, and does not quote the paths. Do that step for it."""
     runner: Any = importlib.import_module("tpu_mlir.python.tools.model_runner")
+    libraries = os.path.join(os.environ["TPUC_ROOT"], "lib")
+
+    def link(*chip: Any) -> None:
+        library = os.path.join(libraries, runner.get_cmodel_so(*chip))
+        path = os.path.join(libraries, "libcmodel.so")
+        if os.path.realpath(path) != os.path.realpath(library):
+            with suppress(FileNotFoundError):
+                os.unlink(path)
+            os.symlink(library, path)
+
+    if hasattr(runner, "get_cmodel_so"):
+        runner.link_cmodel_so = link
+    return runner
+
+
+def simulate(settings: Dict[str, Any]) -> None:
+    runner = load_runner()
     for sample in range(settings["test_samples"]):
         inputs = {
             name: np.load("test/{}-input-{}.npy".format(sample, index))
