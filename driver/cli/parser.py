@@ -81,7 +81,7 @@ def _main_parser() -> argparse.ArgumentParser:
     add = parser.add_argument_group("compiling").add_argument
     add("--compile", action="store_true", help="run the vendor's compiler, then its simulator")
     add("--quantize", metavar="MODE", help="int8 (calibrates on --data), fp16 or fp32")
-    add("--min-cosine", type=float, metavar="X", help="the least for an INT8 output (default 0.95)")
+    add("--min-cosine", type=float, metavar="X", help="the least for an INT8 output (default 0.9)")
     add("--timeout", type=float, metavar="SECONDS", help="for the compiler, and for the simulator")
     add("--no-simulate", action="store_true", help="compile without checking the result")
     add("--keep-script", action="store_true", help="leave a folder that repeats the build")
