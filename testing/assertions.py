@@ -49,7 +49,7 @@ def assert_same_outputs(
 
     Without `samples`, float inputs are tried small, ordinary and large.
     """
-    onnx.checker.check_model(after)
+    onnx.checker.check_model(after, full_check=_passes_full_check(before))
     old, new = Source(before), Source(after)
     graph = old.load().graph
     if samples is None:
@@ -60,14 +60,30 @@ def assert_same_outputs(
             for size in MAGNITUDES
         ]
     baseline = Baseline.of(original_of(old, graph), graph, Options(data=samples))
-    found = baseline.compare(original_of(new, new.load().graph))
+    result = original_of(new, new.load().graph)
+    found = baseline.compare(result)
+    if result.refusal and not baseline.original.refusal:
+        raise AssertionError(f"onnxruntime does not run the result: {result.refusal}")
     if found.verdict != "verified":
         raise AssertionError(
             f"The outputs are {found.verdict}: {found.detail} (error {found.error})"
         )
 
 
-def assert_rewrites(rules: Rule | Sequence[Rule], model: onnx.ModelProto, **how: Any) -> Applied:
+def _passes_full_check(model: onnx.ModelProto) -> bool:
+    try:
+        onnx.checker.check_model(model, full_check=True)
+    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError):
+        return False
+    return True
+
+
+def assert_rewrites(
+    rules: Rule | Sequence[Rule],
+    model: onnx.ModelProto,
+    samples: Sequence[Mapping[str, Array]] | None = None,
+    **how: Any,
+) -> Applied:
     """The first of the rules fires with the check off, and the model computes what it did.
 
     The keywords are those of `apply`. Returns the result, for the test to look at.
@@ -77,7 +93,7 @@ def assert_rewrites(rules: Rule | Sequence[Rule], model: onnx.ModelProto, **how:
     if all(rewrite.rule != rules[0].name for rewrite in result.rewrites):
         raise AssertionError(f"{rules[0].name} did not fire: {result.declined or 'no match'}")
     assert_same_interface(model, result.model)
-    assert_same_outputs(model, result.model)
+    assert_same_outputs(model, result.model, samples)
     return result
 
 
