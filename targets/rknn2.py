@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ..irgraph.kinds import operators
-from . import tensors, windows
+from . import fusion_faults, tensors, windows
 from .common import COMMON_LIMITS
 from .constraint import Severity
 from .rknn2_speed import PREFERENCES
@@ -44,6 +44,8 @@ _BASE = Target(
             source=f"{_MEASURED}: wrap runs on the CPU, and cropping logs an error"
         ),
         tensors.plain_resize.at(source=f"{_LIST}; cubic is a segmentation fault in 2.5.0"),
+        fusion_faults.four_axis_split.at(source=_MEASURED, severity=Severity.FAULT),
+        fusion_faults.plain_attention.at(source=_MEASURED, severity=Severity.FAULT),
         *COMMON_LIMITS,
     ),
     remarks={

@@ -2,6 +2,14 @@
 
 from __future__ import annotations
 
-from ..api import Pass
+from ..api import Pass, Stage
+from . import attention, splits
 
-PASSES: tuple[Pass, ...] = ()
+PASSES = (
+    Pass(
+        "avoid-bad-fusions",
+        "Respell chains of nodes that the compiler would fuse wrongly, or crash on.",
+        [attention.straighten_attention, splits.split_with_four_axes],
+        Stage.LEGALIZE,
+    ),
+)

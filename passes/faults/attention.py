@@ -1,0 +1,51 @@
+"""Attention in the one form that a compiler's attention fusion handles."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+import onnx_ir as ir
+
+from ...irgraph.attention import attention_ending_at
+from ...irgraph.query import operand, producer, rank, require, shape
+from ...irgraph.views import permutation, softmax_axes
+from ..api import Builder, Replacement, rule
+
+
+def _swapped(x: ir.Value, new: Builder) -> ir.Value:
+    """`x` with its last two axes exchanged."""
+    x = new.reshape(x, (1,) * (2 - rank(x)) + shape(x))
+    order = [*range(rank(x) - 2), rank(x) - 1, rank(x) - 2]
+    if (earlier := producer(x, "Transpose")) is not None:
+        return new.transpose(operand(earlier), [permutation(earlier)[axis] for axis in order])
+    return new.transpose(x, order)
+
+
+@rule("MatMul", mends="plain_attention")
+def straighten_attention(node: ir.Node, new: Builder) -> Replacement:
+    """Write attention as Softmax(Q x K) x V, transposing its operands and not its weights."""
+    attention = attention_ending_at(node)
+    if attention is None:
+        return None
+    flips_scores = bool(attention.side) != attention.is_transposed
+    has_one_batch_axis = sum(size > 1 for size in attention.batch) <= 1
+
+    def laid_out(x: ir.Value, flip: bool) -> ir.Value:
+        if math.prod(shape(x)) == 1:
+            return new.reshape(x, shape(x)[-2:])
+        x = _swapped(x, new) if flip else x
+        if has_one_batch_axis and rank(x) > 3:
+            return new.reshape(x, (math.prod(shape(x)[:-2]), *shape(x)[-2:]))
+        return x
+
+    factors = [laid_out(operand(attention.scores, index), flips_scores) for index in (0, 1)]
+    scores = new.op("MatMul", *(factors[::-1] if flips_scores else factors))
+    for step, index in attention.adjustments:
+        other = laid_out(operand(step, 1 - index), flips_scores)
+        scores = new.op(step.op_type, *((other, scores) if index else (scores, other)))
+    is_over_rows = softmax_axes(attention.softmax) == [rank(attention.softmax.inputs[0]) - 1]
+    weights = new.softmax(scores, [rank(scores) - (1 if is_over_rows != flips_scores else 2)])
+    result = new.op("MatMul", weights, laid_out(attention.values, bool(attention.side)))
+    result = _swapped(result, new) if attention.side else result
+    return new.reshape(result, shape(node.outputs[0]))
