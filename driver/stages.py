@@ -70,7 +70,7 @@ def opset_violation(target: Target, opset: int, reason: str) -> Violation:
         "opset",
         Severity.REFUSED,
         f"it keeps the model at opset {opset}, and {target.name} reads opset {reads}: {reason}",
-        "Replace it in the source model, or run it on the host (--split-host).",
+        "Replace it in the source model, or run it on the host.",
     )
 
 

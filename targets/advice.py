@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from ..irgraph.kinds import COMPARISONS, QUANTISERS, RANDOM, operators
 
-ON_HOST = "Run it on the host: cut the model before it with --outputs, or use --split-host."
+ON_HOST = "Run it on the host: cut the model before it with --outputs."
 
 _ADVICE = (
     (
@@ -30,7 +30,7 @@ _ADVICE = (
     ),
     (
         COMPARISONS | operators("Where Not And Or Xor"),
-        "Compute the mask on the host and multiply by it, or use --split-host.",
+        "Compute the mask on the host and multiply by it.",
     ),
 )
 
@@ -42,6 +42,6 @@ def advice_for(node: ir.Node) -> str:
     if node.domain:
         return (
             "It is a custom operator: export it as standard ones, replace it with a rule of your"
-            " own (--plugin), or run it on the host (--split-host)."
+            " own (--plugin), or run it on the host."
         )
     return next((advice for op_types, advice in _ADVICE if node.op_type in op_types), ON_HOST)

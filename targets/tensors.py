@@ -28,8 +28,7 @@ _PLAIN_COORDINATES = ("half_pixel", "pytorch_half_pixel", "align_corners", "asym
 
 
 @constraint(
-    advice="Bind the input that decides it with --input-value, or run this part on the host"
-    " (--split-host)."
+    advice="Bind the input that decides it with --input-value, or run this part on the host."
 )
 def static_shapes(node: ir.Node) -> str | None:
     """Every shape is fixed when the model is compiled."""

@@ -102,7 +102,7 @@ def no_ceil_mode(node: ir.Node) -> str | None:
     return "it sets ceil_mode" if argument(node, "ceil_mode") else None
 
 
-@constraint("MaxPool", advice="Run the unpooling that needs them on the host (--split-host).")
+@constraint("MaxPool", advice="Run the unpooling that needs them on the host.")
 def no_pool_indices(node: ir.Node) -> str | None:
     """A MaxPool gives no indices."""
     if len(node.outputs) > 1 and node.outputs[1].name != "":
