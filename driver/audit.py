@@ -15,6 +15,7 @@ from ..irgraph.regions import Region
 from ..passes.api import Pass, Rule
 from ..passes.opset import PASS as CONVERT_OPSET
 from ..targets import Target
+from .host.fit import suggest_split
 from .job import Job
 from .ledger import problem
 from .options import Options
@@ -53,7 +54,9 @@ def check(model: ModelLike, target: str | Target, **options: Any) -> list[Proble
         for node in job.source.load().graph:
             order[origin(node)] = len(order)
             note(node)
-        report = job.rewrite(plan, observe).report
+        draft = job.rewrite(plan, observe)
+        suggest_split(job, draft)
+        report = draft.report
 
     remaining = {(each.node, each.constraint): each for each in report.problems}
     problems = [

@@ -4,22 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import onnx
-import onnx_ir as ir
 
 from ..codegen import Build, Compiler, Layer, Request, get_toolchain, locate, write_build_folder
-from ..codegen.agreement import (
-    AGREES,
-    DIFFERS,
-    NOT_CHECKED,
-    OutputCheck,
-    judge_by_cosine,
-    judge_by_rounding,
-)
+from ..codegen.agreement import AGREES, NOT_CHECKED, OutputCheck
 from ..codegen.folder import require_replaceable
 from ..codegen.normalization import (
     Array,
@@ -30,21 +20,15 @@ from ..codegen.normalization import (
     normalize,
 )
 from ..codegen.request import DEFAULT_TIMEOUT, choose_precision, is_quantized
-from ..codegen.rounding import RoundedRuns
 from ..errors import InputError, NpuoptError
 from ..files import publish, require_writable, staging
 from ..targets.target import Target
 from ..verify import Runnable
 from ..verify.inputs import made_up_samples
 from ..verify.runtime import CannotRun
+from .judging import DEFAULT_MIN_COSINE, disagreement, judge
 
-if TYPE_CHECKING:
-    from rich.console import Console
-
-__all__ = ["Compilation", "CompileOptions", "check_options", "compile_model", "print_compilation"]
-
-DEFAULT_MIN_COSINE = 0.9  # TPU-MLIR's own default for INT8.
-_SHOWN = 3
+__all__ = ["Compilation", "CompileOptions", "check_options", "compile_model"]
 
 
 @dataclass(frozen=True)
@@ -285,80 +269,12 @@ class _Job:
                 self.note(f"The estimate omits {len(dynamic)} layers that are shaped at run time.")
 
     def _judge(self, build: Build, request: Request, names: list[str]) -> None:
-        done = len(build.outputs)
-        if done == 0:
+        if build.outputs:
+            self.progress("Comparing the simulator with onnxruntime")
+            least = self.options.min_cosine
+            checks = judge(build, request, self.original, names, self.by_input, least)
+        else:
             why = build.not_simulated or self.unchecked
             checks = [OutputCheck(name, NOT_CHECKED, detail=why) for name in names]
-        else:
-            self.progress("Comparing the simulator with onnxruntime")
-            precision = self._coarsest_precision(request)
-            rounded = RoundedRuns(self.original, request.feeds[:done], self.by_input, precision)
-            checks = []
-            for name in names:
-                pair = [r[name] for r in request.expected[:done]], [r[name] for r in build.outputs]
-                if precision == "int8":
-                    checks.append(judge_by_cosine(name, *pair, self.options.min_cosine))
-                else:
-                    runs = partial(rounded.of, name)
-                    checks.append(judge_by_rounding(name, *pair, precision, runs))
-        cause = None
-        if wrong := [check for check in checks if check.verdict == DIFFERS]:
-            more = f" and {len(wrong) - 1} more" if wrong[1:] else ""
-            cause = (
-                f"The simulator disagrees with onnxruntime on the output {wrong[0].name!r}{more}: "
-                f"{wrong[0].detail}"
-            )
-        checked = all(check.verdict == AGREES for check in checks)
+        checked, cause = all(check.verdict == AGREES for check in checks), disagreement(checks)
         self.result = replace(self.result, outputs=tuple(checks), checked=checked, cause=cause)
-
-    def _coarsest_precision(self, request: Request) -> str:
-        """The original's own rounding parts it from the simulator as much as the chip's does."""
-        graph = self.original.model.graph
-        if self.result.precision == "int8" or (
-            request.ranges and any("QuantizeLinear" in node.op_type for node in graph)
-        ):
-            return "int8"
-        tensors = [*graph.inputs, *graph.initializers.values()]
-        is_half = any(value.dtype is ir.DataType.FLOAT16 for value in tensors)
-        return "fp16" if is_half else self.result.precision
-
-
-def print_compilation(compilation: Compilation, console: Console) -> None:
-    """A few lines: the verdict, the estimate, the layers that matter and each output."""
-
-    def say(text: str, style: str | None = None) -> None:
-        plain = "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
-        console.print(
-            plain, style=style, markup=False, emoji=False, highlight=False, soft_wrap=True
-        )
-
-    c = compilation
-    if c.ok:
-        verdict = "its simulator agrees with the original" if c.checked else "NOT CHECKED"
-        how = f"{c.toolchain}, {c.precision.upper()}"
-        say(f"Wrote {c.artifact} ({how}): {verdict}", "green" if c.checked else "yellow")
-    else:
-        say(str(c.cause), "red")
-    for check in c.outputs:
-        figures = [] if check.error is None else [f"error {check.error:.2g}"]
-        figures += [] if check.bound is None else [f"bound {check.bound:.2g}"]
-        figures += [] if check.cosine is None else [f"cosine {check.cosine:.4f}"]
-        text = f"  Output {check.name}: " + ", ".join([check.verdict, *figures])
-        shows_detail = check.detail and check.detail not in (c.cause or "")
-        say(f"{text}; {check.detail}" if shows_detail else text, "yellow" if shows_detail else None)
-    if c.estimate is not None:
-        time = f" ({c.milliseconds:.3g} ms)" if c.milliseconds else ""
-        say(f"  Compiler's estimate: {c.estimate:,} {c.unit}{time}, {c.traffic_kb:,.0f} KB moved")
-        total = sum(layer.cycles for layer in c.layers)
-        costly = sorted((x for x in c.layers if x.cycles), key=lambda x: -x.cycles)[:_SHOWN]
-        if costly:
-            shares = (f"{x.label} ({x.op}, {x.cycles / total:.0%})" for x in costly)
-            say(f"  Costliest: {', '.join(shares)}")
-        on_cpu = ", ".join(f"{layer.label} ({layer.op})" for layer in c.cpu_layers)
-        say(f"  On the CPU, and not in the estimate: {on_cpu}" if on_cpu else "  On the CPU: none")
-    for note in c.notes:
-        say(f"  {note}")
-    if c.build_folder:
-        say(f"  Build folder: {c.build_folder}")
-    if c.log and not c.checked:
-        say(f"  Full log: {c.log}")

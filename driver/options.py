@@ -45,6 +45,8 @@ class Options:
     rules: Sequence[Rule | Pass] = ()
     float32: bool = False
     dequantize: bool = False
+    split_host: bool = False
+    max_host_share: float = 20  # The percentage of the multiply-adds that a split may move.
     trust_pickle: bool = False
     source: PathLike | None = None
     factory: str | None = None
@@ -57,6 +59,8 @@ class Options:
                 object.__setattr__(self, name, [value])
             elif value is None:
                 object.__setattr__(self, name, ())
+        if not 0 <= self.max_host_share <= 100:
+            raise InputError("--max-host-share is a percentage, from 0 to 100.")
 
     @property
     def shapes(self) -> GivenShapes:

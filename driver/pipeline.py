@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import os
 import tempfile
+from collections.abc import Mapping
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,12 +14,18 @@ from typing import TYPE_CHECKING, Any
 import onnx
 import onnx_ir as ir
 
+from ..errors import InputError
 from ..files import publish, require_writable, staging
 from ..frontend.ranges import write_ranges
 from ..frontend.source import ModelLike
+from ..irgraph.kinds import QUANTISERS
 from ..irgraph.store import to_proto
 from ..targets import Target
 from ..verify.models import Runnable
+from .host.chain import Chain, Link, part_path, remove_stale_parts
+from .host.fit import fit
+from .host.samples import npu_samples
+from .host.split import Split
 from .inexact import collect_ranges
 from .job import Draft, Job
 from .options import Options, PathLike
@@ -35,12 +42,23 @@ class Result:
 
     report: Report
     _model: ir.Model
+    _host: Mapping[str, ir.Model] = field(default_factory=dict)
     _compilation: Compilation | None = None
 
     @cached_property
     def model(self) -> onnx.ModelProto:
-        """The rewritten model, with all of its weights."""
+        """The rewritten model, with all of its weights. After a split, the NPU's part."""
         return to_proto(self._model)
+
+    @cached_property
+    def pre(self) -> onnx.ModelProto | None:
+        """What the host runs before the NPU, if `split_host` moved anything there."""
+        return to_proto(self._host["pre"]) if "pre" in self._host else None
+
+    @cached_property
+    def post(self) -> onnx.ModelProto | None:
+        """What the host runs after the NPU. It gives all of the original's outputs, in order."""
+        return to_proto(self._host["post"]) if "post" in self._host else None
 
 
 def optimize(
@@ -58,6 +76,8 @@ def optimize(
     CheckError if the results differ or the rules loop.
     """
     settings = Options(**options)
+    if compile is not None:
+        settings, compile = _with_one_normalization(settings, compile)
     plan = make_plan(target, settings)
     path = None if output is None else Path(output)
     inputs = (Path(model),) if isinstance(model, str | os.PathLike) else ()
@@ -66,74 +86,117 @@ def optimize(
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="npuopt-")))
         job = Job(model, settings, scratch)
+        precision = plan.target.precisions[0]
         if compile is not None:
-            _check_compile_options(job, plan.target, compile, path)
-        draft = job.rewrite(plan)
+            precision = _check_compile_options(job, plan.target, compile, path) or precision
+        split = fit(job, job.rewrite(plan), quantises=precision == "int8")
         folder = scratch if path is None else stack.enter_context(staging(path))
-        staged = _stage(job, draft, folder / (path.name if path else "result.onnx"))
+        staged = _stage(job, split, folder / (path.name if path else "result.onnx"))
+        result = Result(split.draft.report, split.draft.model, split.host)
         if path is not None:
-            keep = (*inputs, *job.source.weight_files)
-            for file in staged:
-                require_writable(path.with_name(file.name), keep=keep)
-            for file in staged:
-                publish(file, path.with_name(file.name))
-            draft.report.files += [str(path.with_name(file.name)) for file in reversed(staged)]
-        result = Result(draft.report, draft.model)
-        if compile is not None and path is not None:
-            _compile(job, draft, compile, path, result)
+            _publish(split, staged, path, keep=(*inputs, *job.source.weight_files))
+            if compile is not None:
+                result._compilation = _compile(job, split, compile, precision, path)
     return result
 
 
-def _stage(job: Job, draft: Draft, path: Path) -> list[Path]:
-    """Save the draft, and check the very file that will be published. The model comes last."""
+def _with_one_normalization(
+    options: Options, compiling: CompileOptions
+) -> tuple[Options, CompileOptions]:
+    """The check and the compiled file must mean the same by a sample, whichever was told how."""
+    shared: dict[str, Any] = {}
+    for name, default in (("mean", ()), ("std", ()), ("channel_order", ("r", "g", "b"))):
+        given = {tuple(value): value for x in (options, compiling) if (value := getattr(x, name))}
+        given.pop(default, None)
+        if len(given) > 1:
+            raise InputError(f"optimize and CompileOptions differ on {name}. Give it once.")
+        if given:
+            shared[name] = given.popitem()[1]
+    return replace(options, **shared), replace(compiling, **shared)
+
+
+def _stage(job: Job, split: Split, path: Path) -> list[Path]:
+    """Save every part, and check the very files that will be published. The model comes last."""
     job.options.progress("Saving", None)
-    files = job.save(draft.model, path)
-    job.check(draft, Runnable(lambda: draft.model, path))
+    draft = split.draft
+    links = {part: Link(model, part_path(path, part)) for part, model in split.host.items()}
+    links["npu"] = Link(draft.model, path)
+    files = [file for link in links.values() for file in job.save(link.model, link.file or path)]
+    if split.host:
+        job.check(draft, Chain([links[part] for part in ("pre", "npu", "post") if part in links]))
+    else:
+        job.check(draft, Runnable(lambda: draft.model, path))
     if job.options.dequantize:
         files.insert(0, path.with_suffix(".ranges.json"))
         write_ranges(collect_ranges(draft.model.graph), files[0])
     return files
 
 
+def _publish(split: Split, staged: list[Path], path: Path, keep: tuple[Path, ...]) -> None:
+    report, places = split.draft.report, [path.with_name(file.name) for file in staged]
+    for place in places:
+        require_writable(place, keep=keep)
+    report.notes += remove_stale_parts(path, list(split.host), keep)
+    for file, place in zip(staged, places):
+        publish(file, place)
+    report.files += map(str, reversed(places))
+
+
 def _check_compile_options(
     job: Job, target: Target, options: CompileOptions, path: Path | None
-) -> None:
-    from ..errors import InputError
+) -> str | None:
+    """Returns the precision, unless the target refuses the model's quantisers in any case."""
     from .compiling import check_options
 
     if path is None:
         raise InputError("Compiling writes files, so it needs `output`.")
-    quantised = (
-        "QuantizeLinear" in job.before.operators or "DequantizeLinear" in job.before.operators
+    quantised, dequantize = not QUANTISERS.isdisjoint(job.before.operators), job.options.dequantize
+    if quantised and not dequantize and not target.supports("QuantizeLinear"):
+        return None
+    return check_options(
+        target,
+        options,
+        len(job.samples) > 0,
+        quantized=quantised and not dequantize,
+        have_ranges=dequantize,
+        onnx_path=path,
     )
-    dequantize = job.options.dequantize
-    if not quantised or dequantize or target.supports("QuantizeLinear"):
-        check_options(
-            target,
-            options,
-            len(job.samples) > 0,
-            quantized=quantised and not dequantize,
-            have_ranges=dequantize,
-            onnx_path=path,
-        )
 
 
-def _compile(job: Job, draft: Draft, options: CompileOptions, path: Path, result: Result) -> None:
+def _compile(
+    job: Job, split: Split, options: CompileOptions, precision: str, path: Path
+) -> Compilation | None:
     from .compiling import compile_model
 
-    report = draft.report
+    draft, report = split.draft, split.draft.report
     if not report.legal:
         report.notes.append(f"It was not compiled, since {report.target} refuses nodes of it.")
-        return
-    ranges = {name: (r.low, r.high) for name, r in collect_ranges(draft.model.graph).items()}
-    result._compilation = done = compile_model(
+        return None
+    original, samples = job.original, job.samples
+    if split.host:
+        # The chain matches the original, so its NPU part stands for the original up to the cut.
+        original = Runnable(lambda: draft.model, path)
+        samples, are_raw = npu_samples(job, split, calibrates=precision == "int8")
+        if not are_raw and (options.mean or options.std):
+            options = replace(options, mean=(), std=())
+            report.notes.append(
+                "Warning: the host's part reads the inputs, so the compiled file does not apply"
+                " the mean and std. Apply them yourself, before the first part."
+            )
+    done = compile_model(
         path,
         draft.plan.target,
         options,
-        original=job.original,
-        samples=job.samples,
-        ranges=ranges,
+        original=original,
+        samples=samples,
+        ranges=trained_ranges(draft),
         progress=lambda step: job.options.progress(step, None),
     )
     report.compilation = asdict(done)
     report.files += [file for file in (done.artifact, done.build_folder) if file]
+    return done
+
+
+def trained_ranges(draft: Draft) -> dict[str, tuple[float, float]]:
+    """What --dequantize kept, as a compiler takes it."""
+    return {name: (r.low, r.high) for name, r in collect_ranges(draft.model.graph).items()}

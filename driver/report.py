@@ -155,6 +155,11 @@ class Report:
         return not self.blockers
 
     @property
+    def is_split(self) -> bool:
+        """Whether parts went to the host. Then `after` and `problems` are of the NPU's part."""
+        return self.host is not None and self.host["split"]
+
+    @property
     def exit_code(self) -> int:
         """What the command line returns for this run."""
         if self.compilation is not None and not self.compilation["ok"]:

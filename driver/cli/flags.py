@@ -10,7 +10,15 @@ from typing import Any
 from ...errors import InputError
 from ...frontend.arguments import parse_input_shape, parse_input_value, parse_numbers
 
-_SAME_NAME = "simplify float32 dequantize trust_pickle source factory command data channel_order"
+_SAME_NAME = """
+    simplify float32 dequantize split_host trust_pickle source factory command data channel_order
+"""
+_DEPENDENT = {"max_host_share": "split_host"}
+
+
+def flag(keyword: str) -> str:
+    """How the command line spells a keyword."""
+    return "--" + keyword.replace("_", "-")
 
 
 def _names(texts: Iterable[str]) -> list[str]:
@@ -40,6 +48,11 @@ def keywords(args: argparse.Namespace) -> dict[str, Any]:
     found = {name: given[name] for name in _SAME_NAME.split() if name in given}
     found |= {name: _names(given[name]) for name in ("outputs", "skip", "enable") if name in given}
     found |= {name: parse_numbers(" ".join(given[name])) for name in ("mean", "std") if given[name]}
+    for name, needs in _DEPENDENT.items():
+        if given.get(name) is not None:
+            if not given[needs]:
+                raise InputError(f"{flag(name)} has no use without {flag(needs)}. Add that.")
+            found[name] = given[name]
     return found | {
         "input_shapes": args.input_shape,
         "input_values": dict(map(parse_input_value, args.input_value)),

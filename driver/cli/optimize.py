@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from ...errors import InputError
 from ...files import atomic, require_writable
 from ...frontend.sniff import identify
-from .flags import keywords
+from .flags import flag, keywords
 
 if TYPE_CHECKING:
     from ..compiling import CompileOptions
@@ -51,7 +51,7 @@ def run(args: argparse.Namespace) -> int:
     written = [file for file in result.report.files if file not in shown_below]
     say(console, f"Wrote {', '.join([*written, *map(str, reports)])}")
     if compilation is not None:
-        from ..compiling import print_compilation
+        from .compiled import print_compilation
 
         print_compilation(compilation, console)
     return result.report.exit_code
@@ -65,7 +65,7 @@ def _compile_options(args: argparse.Namespace, options: dict[str, Any]) -> Compi
     }
     if not args.compile:
         for name in given:
-            raise InputError(f"--{name.replace('_', '-')} is about compiling. Add --compile.")
+            raise InputError(f"{flag(name)} is about compiling. Add --compile.")
         return None
     from ..compiling import CompileOptions
 

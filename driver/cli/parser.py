@@ -77,6 +77,7 @@ def _main_parser() -> argparse.ArgumentParser:
     add("--version", action="version", version=f"npuopt {__version__}")
     _add_inputs(parser)
     _add_rewriting(parser)
+    _add_host(parser)
     _add_pytorch(parser)
     add = parser.add_argument_group("compiling").add_argument
     add("--compile", action="store_true", help="run the vendor's compiler, then its simulator")
@@ -121,6 +122,13 @@ def _add_rewriting(parser: argparse.ArgumentParser) -> None:
     _add_plugin(group)
     add("--float32", action="store_true", help="narrow a float64 model (not exact)")
     add("--dequantize", action="store_true", help="make floats and ranges of Q/DQ (not exact)")
+
+
+def _add_host(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("what does not suit the NPU").add_argument
+    add("--split-host", action="store_true", help="move it to OUT.pre.onnx and OUT.post.onnx")
+    text = "the most of the work that may move (default 20)"
+    add("--max-host-share", type=float, metavar="PERCENT", help=text)
 
 
 def _add_pytorch(parser: argparse.ArgumentParser) -> None:

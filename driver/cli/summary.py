@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 from rich.console import Console
 
 from ..report import Outline, Problem, Report
 from .console import print_table, say
 
+_SHOWN_CAUSES = 4
 _SHOWN_KINDS = 8
 _SHOWN_NAMES = 12
 
@@ -44,6 +46,8 @@ def print_report(report: Report, console: Console) -> None:
         is_warning = note.startswith("Warning")
         say(console, note if is_warning else f"Note: {note}", "yellow" if is_warning else None)
     print_problems(report.problems, console)
+    if report.host is not None:
+        _print_host(report.host, report.after, console)
     _print_verdict(report, console)
 
 
@@ -82,12 +86,37 @@ def print_problems(problems: Sequence[Problem], console: Console) -> None:
             say(console, f"  {advice}")
 
 
+def _print_host(host: dict[str, Any], npu: Outline, console: Console) -> None:
+    say(console, host["summary"], None if host["split"] else "yellow")
+    for number, choice in enumerate(host["choices"], 1):
+        say(console, f"  {number}. {choice}")
+    if not host["split"]:
+        return
+    for cause in host["causes"][:_SHOWN_CAUSES]:
+        say(console, f"  To the host: {cause['node']} ({cause['op_type']}): {cause['reason']}.")
+    if rest := host["causes"][_SHOWN_CAUSES:]:
+        kinds = ", ".join(dict.fromkeys(cause["op_type"] for cause in rest))
+        say(console, f"  To the host: {len(rest)} more ({kinds}).")
+    parts = {name: Outline(**part) for name, part in host["parts"].items()} | {"NPU": npu}
+    rows = [
+        [name, str(part.nodes), _ports(part.inputs), _ports(part.outputs)]
+        for name in ("pre", "NPU", "post")
+        if (part := parts.get(name))
+    ]
+    print_table(console, ["part", "nodes", "takes", "gives"], rows, right=(1,))
+
+
+def _ports(shapes: dict[str, list[int] | None]) -> str:
+    return ", ".join(f"{name} {shape}" if shape else name for name, shape in shapes.items())
+
+
 def _print_verdict(report: Report, console: Console) -> None:
     check = report.check
     if check.verdict == "verified":
         inputs = f"{check.samples} {'of your' if check.real_data else 'random'} samples"
         figures = f"error {check.error or 0:.1e}, tolerance {check.tolerance:.0e}"
-        say(console, f"Checked: the whole model matches on {inputs} ({figures}).", "green")
+        whole = "the chain of parts" if report.is_split else "the whole model"
+        say(console, f"Checked: {whole} matches on {inputs} ({figures}).", "green")
     else:
         say(console, f"Not checked as a whole: {check.detail}.", "yellow")
     if report.legal:

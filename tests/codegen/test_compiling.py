@@ -13,7 +13,8 @@ from compiler_graphs import between_convs, model_of, node, normal, pictures, sma
 from rich.console import Console
 
 from npuopt.codegen.normalization import normalizations, normalize
-from npuopt.driver.compiling import CompileOptions, check_options, compile_model, print_compilation
+from npuopt.driver.cli.compiled import print_compilation
+from npuopt.driver.compiling import CompileOptions, check_options, compile_model
 from npuopt.errors import InputError
 from npuopt.frontend.samples import InputSpec, normalise
 from npuopt.targets import get_target

@@ -1,0 +1,145 @@
+"""Splitting a draft if the user asked for it, and telling them what a split does or would do."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from typing import Any
+
+import onnx_ir as ir
+
+from ...irgraph.names import all_values, origin
+from ..job import Draft, Job
+from ..ledger import outline
+from ..stages import is_quantised
+from ..traps import Trap, find_traps
+from .split import Split, Splitter
+
+
+def fit(job: Job, draft: Draft, *, quantises: bool = False) -> Split:
+    """The draft as it goes to the NPU: its NPU part with `split_host`, and else all of it."""
+    splits, graph = job.options.split_host, draft.model.graph
+    traps: list[Trap] = []
+    if (splits or quantises) and not is_quantised(graph):
+        job.options.progress("Measuring the ranges of tensors", None)
+        traps = find_traps(graph, job.baseline.samples)
+    if draft.report.legal and not traps:
+        if splits:
+            draft.report.notes.append("Everything suits the NPU, so nothing moved to the host.")
+        return Split(draft)
+
+    job.options.progress("Looking for a cut", None)
+    splitter = Splitter(job, draft)
+    split = splitter.split(traps if splits else ())
+    if splits and split:
+        split.draft.report.host = _record(splitter, split, traps)
+        traps = [trap for trap in traps if trap.node not in split.moved]
+    else:
+        if split:
+            _suggest(draft, split)
+        elif splits and not draft.report.legal:
+            draft.report.host = _obstacle(splitter)
+        split = Split(draft)
+    if quantises:
+        split.draft.report.notes += _warnings(splitter, traps)
+    return split
+
+
+def suggest_split(job: Job, draft: Draft) -> None:
+    """Add --split-host to the advice on what is refused, if it would make the model legal."""
+    if not draft.report.legal and (split := Splitter(job, draft).split()):
+        _suggest(draft, split)
+
+
+def _percent(share: float) -> str:
+    """Never rounded to all or to nothing."""
+    if 0.99 < share < 1 or 0 < share < 0.01:
+        return "over 99%" if share > 0.5 else "under 1%"
+    return f"{share:.0%}"
+
+
+def _suggest(draft: Draft, split: Split) -> None:
+    kept = _percent(split.npu_share)
+    advice = f"--split-host makes the model legal, with {kept} of the work on the NPU."
+    draft.report.problems = [
+        replace(each, advice=f"{each.advice} {advice}".lstrip()) if each.blocks else each
+        for each in draft.report.problems
+    ]
+
+
+def _record(splitter: Splitter, split: Split, traps: Sequence[Trap]) -> dict[str, Any]:
+    causes = [(trap.node, trap.reason) for trap in traps if trap.node in split.moved]
+    causes += [(node, problem.reason) for node, problem in splitter.blocked.items()]
+    return {
+        "split": True,
+        "npu_share": split.npu_share,
+        "summary": f"{_percent(split.npu_share).capitalize()} of the work stays on the NPU.",
+        "parts": {name: asdict(outline(model)) for name, model in split.host.items()},
+        "causes": [
+            {"node": origin(node), "op_type": node.op_type, "reason": reason}
+            for node, reason in causes
+        ],
+        "choices": [],
+    }
+
+
+def _obstacle(splitter: Splitter) -> dict[str, Any]:
+    """Why no split will do, and what the user can choose from."""
+    cutter, work, best = splitter.cutter, splitter.work, splitter.best
+    limit, needed = splitter.job.options.max_host_share, splitter.host_percent(best)
+    choices = []
+    if not best.npu:
+        summary = "No cut helps: nothing would be left for the NPU."
+    elif needed <= limit:
+        summary = "No cut helps: what would stay on the NPU is still not legal."
+    else:
+        node = _innermost(splitter)
+        after = work.share(cutter.descendants([node]))
+        summary = (
+            f"{origin(node)} ({node.op_type}) lies in the middle, with {_percent(after)} of the"
+            f" work after it. Any one cut leaves the host over {limit:g}% of the work."
+        )
+        kept = _percent(1 - work.share(best.host))
+        choices.append(f"Take the best cut, with {kept} on the NPU: add --max-host-share {needed}.")
+        if names := _outputs_before(splitter):
+            choices.append(
+                f"Stop before it with --outputs {','.join(names)}, and export what follows it as"
+                " a second model, so that the NPU runs both."
+            )
+    choices.append("Replace the refused nodes in the source model, or by a rule (--plugin).")
+    return {
+        "split": False,
+        "npu_share": None,
+        "summary": summary,
+        "parts": {},
+        "causes": [],
+        "choices": choices,
+    }
+
+
+def _innermost(splitter: Splitter) -> ir.Node:
+    """The refused node that drags the larger of the host's parts furthest into the model."""
+    best, share = splitter.best, splitter.work.share
+    inward = best.pre[::-1] if share(best.pre) > share(best.post) else best.post
+    return next(node for node in (*inward, *splitter.blocked) if node in splitter.blocked)
+
+
+def _outputs_before(splitter: Splitter) -> list[str]:
+    """Where to end the model before all that is refused, if the user's model has such names."""
+    front = splitter.cutter.cut((), last=splitter.blocked).npu
+    names = [str(value.name) for value in splitter.parts.outputs_of(front)]
+    known = {value.name for value in all_values(splitter.job.source.load().graph)}
+    return names if splitter.work.share(front) and known.issuperset(names) else []
+
+
+def _warnings(splitter: Splitter, traps: Sequence[Trap]) -> list[str]:
+    may_cut = not splitter.job.options.split_host
+    notes = []
+    for trap in traps[:3]:
+        if may_cut and splitter.is_near_the_end(trap):
+            notes.append(trap.warning("Add --split-host to cut the model before it."))
+        else:
+            notes.append(trap.warning("Rescale that input in the source model, or keep floats."))
+    if traps[3:]:
+        notes.append(f"Warning: {len(traps) - 3} more Concats are INT8 traps.")
+    return notes

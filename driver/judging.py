@@ -1,0 +1,60 @@
+"""Holding a simulator's outputs to what onnxruntime makes of the same inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+
+import onnx_ir as ir
+
+from ..codegen import Build, Request
+from ..codegen.agreement import DIFFERS, OutputCheck, judge_by_cosine, judge_by_rounding
+from ..codegen.normalization import Normalization
+from ..codegen.rounding import RoundedRuns
+from ..verify import Runnable
+
+DEFAULT_MIN_COSINE = 0.9  # TPU-MLIR's own default for INT8.
+
+
+def judge(
+    build: Build,
+    request: Request,
+    original: Runnable,
+    names: Sequence[str],
+    by_input: Mapping[str, Normalization],
+    min_cosine: float,
+) -> list[OutputCheck]:
+    """A verdict on each of the named outputs. The simulator must have finished a sample."""
+    done, precision = len(build.outputs), _coarsest_precision(request, original.model.graph)
+    rounded = RoundedRuns(original, request.feeds[:done], by_input, precision)
+    checks = []
+    for name in names:
+        pair = [r[name] for r in request.expected[:done]], [r[name] for r in build.outputs]
+        if precision == "int8":
+            checks.append(judge_by_cosine(name, *pair, min_cosine))
+        else:
+            checks.append(judge_by_rounding(name, *pair, precision, partial(rounded.of, name)))
+    return checks
+
+
+def disagreement(checks: Sequence[OutputCheck]) -> str | None:
+    """One line on the outputs that differ, if any do."""
+    wrong = [check for check in checks if check.verdict == DIFFERS]
+    if not wrong:
+        return None
+    more = f" and {len(wrong) - 1} more" if wrong[1:] else ""
+    return (
+        f"The simulator disagrees with onnxruntime on the output {wrong[0].name!r}{more}: "
+        f"{wrong[0].detail}"
+    )
+
+
+def _coarsest_precision(request: Request, graph: ir.Graph) -> str:
+    """The original's own rounding parts it from the simulator as much as the chip's does."""
+    if request.precision == "int8" or (
+        request.ranges and any("QuantizeLinear" in node.op_type for node in graph)
+    ):
+        return "int8"
+    tensors = [*graph.inputs, *graph.initializers.values()]
+    is_half = any(value.dtype is ir.DataType.FLOAT16 for value in tensors)
+    return "fp16" if is_half else str(request.precision)

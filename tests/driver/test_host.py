@@ -1,0 +1,235 @@
+"""--split-host: where it cuts, and that the parts are valid and add up to the original."""
+
+import numpy as np
+import onnx
+import pytest
+from compiler_graphs import conv, model_of, node, normal, run
+from hypothesis import given
+from hypothesis import strategies as st
+from misfit_models import (
+    PICTURE,
+    backbone,
+    nms_detector,
+    run_chain,
+    unsized,
+    with_front_end,
+    with_middle,
+    with_tail,
+)
+
+import npuopt
+from npuopt.driver.host import split as splitting
+
+
+def ops(model):
+    return [each.op_type for each in model.graph.node] if model else []
+
+
+def names(values):
+    return [value.name for value in values]
+
+
+def split(model, target="rk1808", feeds=PICTURE, **options):
+    """Split, and hold the parts to everything that a user relies on."""
+    result = npuopt.optimize(model, target, split_host=True, **options)
+    assert result.report.is_split and result.report.exit_code == 0, result.report.host
+    parts = [result.pre, result.model, result.post]
+    for part in filter(None, parts):
+        onnx.checker.check_model(part, full_check=True)
+    assert not [problem for problem in npuopt.check(result.model, target) if problem.blocks]
+    for port in (*result.model.graph.input, *result.model.graph.output):
+        assert all(dim.dim_value > 0 for dim in port.type.tensor_type.shape.dim)
+    want, got = run(model, feeds), run_chain(parts, feeds)
+    assert list(got) == list(want)
+    for name in want:
+        np.testing.assert_allclose(got[name], want[name], rtol=1e-4, atol=1e-5)
+    return result
+
+
+@pytest.mark.parametrize("target", ["rk1808", "rk3588", "bm1684"])
+def test_only_the_nms_goes_to_the_host(target):
+    result = split(nms_detector(), target)
+    assert result.pre is None and ops(result.post) == ["NonMaxSuppression"]
+    assert [cause["node"] for cause in result.report.host["causes"]] == ["nms"]
+
+
+def test_a_front_end_and_a_tail_each_get_a_model():
+    tail = [node("TopK", ["features", "k"], ["best", "where"], axis=1)]
+    result = split(with_front_end(tail, ["where", "best"]))
+    assert (ops(result.pre), ops(result.post)) == (["Atan"], ["TopK"])
+    assert ops(result.model) == ["Conv", "Relu", "Conv"]
+
+
+def test_a_front_end_alone_leaves_the_outputs_to_the_npu():
+    assert split(with_front_end()).post is None
+
+
+def test_an_output_of_the_front_end_is_passed_on():
+    result = split(with_front_end(outputs=["angles", "features"]))
+    assert ops(result.post) == [] and names(result.post.graph.output) == ["angles", "features"]
+
+
+@pytest.mark.parametrize(
+    ("step", "on_host"),
+    [
+        (node("Resize", ["features", "", "scales"], ["sized"]), ["Resize", "Atan"]),
+        (node("GlobalAveragePool", ["features"], ["sized"]), ["Atan"]),
+    ],
+)
+def test_the_cut_lies_where_the_least_data_crosses(step, on_host):
+    tail = [step, node("Atan", ["sized"], ["y"])]
+    model = with_tail(tail, ["y"], {"scales": np.float32([1, 1, 4, 4])})
+    assert ops(split(model).post) == on_host
+
+
+def test_a_layer_stays_on_the_npu_though_its_result_is_larger():
+    model = with_tail([node("Atan", ["features"], ["y"])], ["y"], channels=256)
+    assert ops(split(model).post) == ["Atan"]
+
+
+def test_a_branch_with_nothing_refused_stays_whole():
+    tail = [node("Resize", ["features", "", "s"], ["big"]), node("Atan", ["features"], ["y"])]
+    result = split(with_tail(tail, ["big", "y"], {"s": np.float32([1, 1, 4, 4])}))
+    assert ops(result.post) == ["Atan"]
+
+
+def test_the_border_is_at_floats_rather_than_indices():
+    tail = [
+        node("ArgMax", ["features"], ["classes"], axis=1, keepdims=0),
+        node("NonZero", ["classes"], ["y"]),
+    ]
+    result = split(unsized(with_tail(tail, ["y"]), "y"), "rk3588")
+    assert names(result.model.graph.output) == ["features"]
+
+
+def test_an_input_that_only_the_tail_reads_skips_the_npu():
+    feeds = PICTURE | {"zoom": normal(1)}
+    tail = [node("Atan", ["zoom"], ["angle"]), node("Atan", ["features"], ["bent"])]
+    tail += [node("Mul", ["bent", "angle"], ["y"])]
+    result = split(with_tail(tail, ["y"], feeds=feeds), feeds=feeds)
+    assert result.pre is None and names(result.model.graph.input) == ["x"]
+
+
+@pytest.mark.parametrize(("target", "opset"), [("rk1808", 11), ("rk3588", 17)])
+def test_the_npu_part_comes_down_from_the_opset_that_a_host_node_needs(target, opset):
+    tail = [
+        node("ReduceMean", ["features", "axes"], ["mean"]),
+        node("ScatterND", ["mean", "at", "row"], ["y"], reduction="max"),
+    ]
+    weights = {"axes": np.array([2, 3]), "at": np.array([[0]]), "row": normal(1, 16, 1, 1)}
+    model = with_tail(tail, ["y"], weights, opset=18)
+    assert npuopt.optimize(model, target).report.after.opset == 18
+
+    result = split(model, target)
+    assert result.model.opset_import[0].version == result.report.after.opset == opset
+    assert result.post.opset_import[0].version == 18
+
+
+def test_a_branch_that_captures_a_tensor_gets_it():
+    def branch(op):
+        result = onnx.helper.make_tensor_value_info(op, 1, [1, 16, 10, 10])
+        return onnx.helper.make_graph([node(op, ["features"], [op])], op, [], [result])
+
+    tail = [
+        node("ReduceMean", ["features"], ["mean"], keepdims=0),
+        node("Greater", ["mean", "zero"], ["which"]),
+        node("If", ["which"], ["y"], then_branch=branch("Atan"), else_branch=branch("Tan")),
+    ]
+    result = split(with_tail(tail, ["y"], {"zero": np.float32(0)}))
+    assert "If" in ops(result.post) and "features" in names(result.post.graph.input)
+
+
+def test_a_quantised_tensor_keeps_its_scale_on_the_npu():
+    nodes = [
+        node("DequantizeLinear", ["wq", "scale", "zero"], ["w"]),
+        conv("x", "w", "raw"),
+        node("QuantizeLinear", ["raw", "scale", "zero"], ["q"]),
+        node("DequantizeLinear", ["q", "scale", "zero"], ["real"]),
+        node("NonZero", ["real"], ["y"]),
+    ]
+    weights = {"wq": np.int8(normal(8, 3, 1, 1) * 20), "scale": np.float32(0.05)}
+    model = unsized(model_of(nodes, PICTURE, ["y"], weights | {"zero": np.int8(0)}), "y")
+    assert ops(split(model, "rk3588").post) == ["NonZero"]
+
+
+def test_a_node_that_the_border_makes_illegal_moves_too():
+    @npuopt.constraint("Relu", reads_consumers=True)
+    def inner_relu(relu):
+        """A Relu is never an output."""
+        return "it is an output" if relu.outputs[0].is_graph_output() else None
+
+    target = npuopt.get_target("rk1808").derive("picky", add=[inner_relu.at(source="a test")])
+    tail = [node("Relu", ["features"], ["r"]), node("Atan", ["r"], ["y"])]
+    assert ops(split(with_tail(tail, ["y"]), target).post) == ["Relu", "Atan"]
+
+
+def test_a_node_in_the_middle_is_explained_and_each_choice_works():
+    report = npuopt.optimize(with_middle(), "rk1808", split_host=True).report
+    assert report.exit_code == 1 and not report.is_split
+    assert report.host["summary"].startswith("bend (Atan) lies in the middle, with 43% of")
+
+    accept, stop, _ = report.host["choices"]
+    assert "--max-host-share 43." in accept and "--outputs features," in stop
+    assert ops(split(with_middle(), max_host_share=43).post) == ["Atan", "Conv"]
+    assert npuopt.optimize(with_middle(), "rk1808", outputs=["features"]).report.legal
+
+
+def test_work_behind_a_size_that_depends_on_the_data_is_counted():
+    tail = [
+        node("Greater", ["pick", "zero"], ["mask"]),
+        node("Compress", ["features", "mask"], ["some"], "choose", axis=2),
+        conv("some", "w3", "y"),
+    ]
+    weights = {"zero": np.float32(-9), "w3": normal(32, 16, 1, 1)}
+    model = unsized(with_tail(tail, ["y"], weights, feeds=PICTURE | {"pick": normal(10)}), "y")
+    report = npuopt.optimize(model, "rk3588", split_host=True).report
+    assert "choose (Compress) lies in the middle, with 43%" in report.host["summary"]
+
+
+def test_a_model_with_nothing_for_the_npu_is_not_split():
+    model = model_of([node("Atan", ["x"], ["y"])], PICTURE, ["y"])
+    report = npuopt.optimize(model, "rk1808", split_host=True).report
+    assert report.exit_code == 1 and "nothing would be left" in report.host["summary"]
+
+
+def test_a_legal_model_is_left_whole():
+    result = npuopt.optimize(with_tail([], ["features"]), "rk1808", split_host=True)
+    assert (result.pre, result.post, result.report.exit_code) == (None, None, 0)
+
+
+@pytest.mark.parametrize(("model", "helps"), [(nms_detector, True), (with_middle, False)])
+def test_the_flag_is_suggested_only_where_it_helps(model, helps):
+    report = npuopt.optimize(model(), "rk1808").report
+    assert report.exit_code == 1
+    assert ("--split-host" in report.to_json()) == helps
+    assert ("--split-host" in str(npuopt.check(model(), "rk1808"))) == helps
+
+
+def test_a_wrong_chain_is_refused_and_nothing_is_written(monkeypatch, tmp_path):
+    def spoil(model, part):
+        model.graph[0].op_type = "Tan"
+        return model
+
+    monkeypatch.setattr(splitting, "mark", spoil)
+    with pytest.raises(npuopt.CheckError, match="differs from the original"):
+        npuopt.optimize(with_front_end(), "rk1808", split_host=True, output=tmp_path / "m.onnx")
+    assert not list(tmp_path.iterdir())
+
+
+@given(st.data())
+def test_any_graph_with_refused_nodes_splits_into_parts_that_add_up(data):
+    nodes, weights = backbone("mixed")
+    ends = {"x": ["x"], "features": ["features"]}
+    for start, tensors in ends.items():
+        made = []
+        for index in range(data.draw(st.integers(1, 5))):
+            op = data.draw(st.sampled_from(["Atan", "Sigmoid", "Add", "Mul"]))
+            inputs = [data.draw(st.sampled_from(tensors)) for _ in range(1 + (len(op) == 3))]
+            made.append(node(op, inputs, [f"{start}{index}"]))
+            tensors.append(f"{start}{index}")
+        made.append(node("Atan", tensors[-1:], ["mixed" if start == "x" else "y"]))
+        nodes = [*made, *nodes] if start == "x" else [*nodes, *made]
+    extra = data.draw(st.sets(st.sampled_from(ends["x"][1:] + ends["features"]), max_size=3))
+
+    result = split(model_of(nodes, PICTURE, ["y", *sorted(extra)], weights))
+    assert ops(result.model).count("Conv") == 2
