@@ -1,0 +1,43 @@
+"""The last resort for a missing operator: the standard's own definition of it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import suppress
+
+import onnx_ir as ir
+
+from ...irgraph.edit import detach
+from ...irgraph.inline import function_body, inline
+from ...irgraph.kinds import QUANTISERS, RANDOM
+from ...irgraph.query import Declined, operands, require, static_shape
+from ...targets.target import OPERATOR
+from ...verify.runtime import newest_opset
+from ..api import Builder, Replacement, rule
+from ..opset.respell import respell
+
+_NO_GAIN = RANDOM | QUANTISERS | {"Loop"}
+
+
+def _definition(node: ir.Node, new: Builder) -> tuple[ir.Graph | None, Sequence[ir.Value | None]]:
+    """The body and its arguments. Some operators were given one only at a later opset."""
+    if (body := function_body(node)) is not None:
+        return body, node.inputs
+    newest = Builder(newest_opset(), new.target)
+    try:
+        with suppress(Declined):
+            if respell.propose(node, newest) is not None and len(newest.nodes) == 1:
+                return function_body(newest.nodes[0]), tuple(newest.nodes[0].inputs)
+    finally:
+        detach(newest.nodes)
+    return None, ()
+
+
+@rule(mends=OPERATOR)
+def expand_definition(node: ir.Node, new: Builder) -> Replacement:
+    """Replace an operator that the target lacks by its function body in the ONNX standard."""
+    body, inputs = (None, ()) if node.domain else _definition(node, new)
+    if body is None or any(inner.op_type in _NO_GAIN for inner in body):
+        return None
+    require(all(static_shape(v) is not None for v in operands(node)), "its shapes are not fixed")
+    return inline(body, inputs, new)

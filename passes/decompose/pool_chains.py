@@ -1,0 +1,80 @@
+"""A pool whose window is too wide, as a chain of narrower pools."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from typing import NamedTuple
+
+import onnx_ir as ir
+
+from ...irgraph.query import require, shape
+from ...irgraph.views import Window
+from ...targets.target import Target
+from ..api import Builder, Replacement, rule
+from .pools import average_by_conv, plain_pool
+from .tiles import even_parts, live_taps, tile
+
+
+class _Link(NamedTuple):
+    """One pool of a chain, on one axis."""
+
+    taps: int = 1
+    stride: int = 1
+    begin: int = 0
+    end: int = 0
+
+
+def _widest(target: Target, size: int | None) -> int:
+    limits = (target.limit("max_pool_per_stride"), target.limit("max_pool_window"), size)
+    return min(filter(None, limits))
+
+
+def _blocks(link: _Link, widest: int) -> list[_Link]:
+    """Pool whole blocks first, for as long as the windows are made of them."""
+    common = math.gcd(link.taps, link.stride) if not (link.begin or link.end) else 1
+    block = max(n for n in range(1, widest + 1) if common % n == 0)
+    if link.taps <= widest or block == 1:
+        return [link]
+    return [_Link(block, block), *_blocks(_Link(link.taps // block, link.stride // block), widest)]
+
+
+def _overlapping(link: _Link, widest: int) -> list[_Link]:
+    """Maxima of maxima: the reach adds up. The padding is shared out in proportion to it."""
+    if link.taps <= widest:
+        return [link]
+    require(widest > 1, "its map is one element wide")
+    reach, links = link.taps - 1, []
+    for part in even_parts(range(reach), widest - 1):
+        begin, end = (
+            math.ceil(pad * part.stop / reach) - math.ceil(pad * part.start / reach)
+            for pad in (link.begin, link.end)
+        )
+        links.append(_Link(len(part) + 1, 1, begin, end))
+    return [*links[:-1], links[-1]._replace(stride=link.stride)]
+
+
+@rule("MaxPool", "AveragePool", mends=("max_pool_per_stride", "max_pool_window", "pool_within_map"))
+def chain_pools(node: ir.Node, new: Builder) -> Replacement:
+    """Write a pool whose window is too wide as a chain of narrower ones, or as a box Conv."""
+    pool, is_maximum = plain_pool(node), node.op_type == "MaxPool"
+    x, window = pool.x, pool.floor_window()
+    require(max(window.dilations) == 1, "it is dilated")
+    sizes, output = shape(x)[2:], shape(node.outputs[0])[2:]
+    if is_maximum:
+        kept, window = tile(window, sizes, output, live_taps(window, sizes, output))
+        x = new.slice(x, kept)
+    fits_map = is_maximum and new.target.has("pool_within_map")
+    chains = []
+    for size, *numbers in zip(sizes, window.kernel, window.strides, window.begin, window.end):
+        widest = _widest(new.target, size if fits_map else max(window.kernel))
+        *first, last = _blocks(_Link(*numbers), widest)
+        if not is_maximum and (last.taps > widest or pool.overhangs):
+            return average_by_conv(pool, new)
+        chains.append(first + _overlapping(last, widest))
+    counts = None if is_maximum else int(pool.counts_padding)
+    for links in itertools.zip_longest(*chains, fillvalue=_Link()):
+        kernel, strides, begin, end = zip(*links)
+        step = Window(kernel, strides, window.dilations, begin, end)
+        x = new.pool(node.op_type, x, step, count_include_pad=counts)
+    return x

@@ -1,0 +1,105 @@
+"""Any Resize, as one fixed weighting of the input for each axis."""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx_ir as ir
+
+from ...irgraph.builder import GraphBuilder
+from ...irgraph.edit import detach
+from ...irgraph.query import Array, Declined, argument, is_float, require
+from ...irgraph.schemas import opset_of
+from ...irgraph.views import Resize
+from ...verify.interpreter import evaluate
+from ...verify.runtime import CannotRun
+from ..api import Builder, Replacement, rule
+from .selection import take
+
+_LIMITS = ("plain_resize", "whole_resize", "exact_resize")
+_SETTINGS = (
+    "mode coordinate_transformation_mode nearest_mode cubic_coeff_a exclude_outside antialias"
+)
+_LONGEST = 8192
+_MOST_GATHERS = 4
+
+
+def _settings(node: ir.Node, resize: Resize) -> dict[str, object]:
+    given = {name: argument(node, name) or None for name in _SETTINGS.split()}
+    old = {"coordinate_transformation_mode": resize.coordinates, "nearest_mode": resize.rounding}
+    return given | old | {"mode": resize.mode}
+
+
+def _crops(node: ir.Node, resize: Resize) -> dict[int, list[float]]:
+    """The start and end of each axis that is not resampled whole."""
+    roi = argument(node, "roi") if resize.coordinates == "tf_crop_and_resize" else None
+    axes = argument(node, "axes") or range(len(resize.before))
+    spans = {axis % len(resize.before): roi[i :: len(axes)] for i, axis in enumerate(axes) if roi}
+    return {axis: span for axis, span in spans.items() if span != [0, 1]}
+
+
+def _weights(node: ir.Node, resize: Resize, axis: int) -> Array:
+    """[input, output] weights on one axis: what the same Resize makes of an identity matrix."""
+    before, after = resize.before[axis], resize.after[axis]
+    require(before <= _LONGEST, "it is too large")
+    start, end = _crops(node, resize).get(axis, (0, 1))
+    keeps_aspect = argument(node, "keep_aspect_ratio_policy", "stretch") != "stretch"
+    require(argument(node, "scales") or not keeps_aspect, "its sizes keep the aspect ratio")
+    extent = {"scales": [1, resize.scales[axis]]} if argument(node, "scales") else {}
+    probe = GraphBuilder(max(opset_of(node), 11))
+    try:
+        resized = probe.op(
+            "Resize",
+            np.eye(before, dtype=np.float32),
+            roi=np.float32([0, start, 1, end]),  # type: ignore[arg-type]
+            **(extent or {"sizes": [before, after]}),
+            **_settings(node, resize),
+        )
+        weights: Array = evaluate([resized])[0]
+    except CannotRun as error:
+        raise Declined(f"it cannot be evaluated: {error}") from None
+    finally:
+        detach(probe.nodes)
+    return weights
+
+
+def _weigh(x: ir.Value, axis: int, rank: int, weights: Array, new: Builder) -> ir.Value:
+    taps = max(1, int((weights != 0).sum(axis=0).max()))
+    if taps > _MOST_GATHERS or new.target.has("no_gather_resize"):
+        swap = list(range(rank))
+        swap[axis], swap[-1] = swap[-1], swap[axis]
+        return new.transpose(new.op("MatMul", new.transpose(x, swap), weights), swap)
+    terms = []
+    for places in np.sort(np.argsort(weights == 0, axis=0, kind="stable")[:taps], axis=0):
+        factors = weights[places, np.arange(len(places))].reshape(-1, *[1] * (rank - axis - 1))
+        term = take(x, axis, places, new)
+        terms.append(term if (factors == 1).all() else new.op("Mul", term, factors))
+    return new.total(terms)
+
+
+@rule("Resize", "Upsample", mends="plain_resize")
+def resize_line_as_plane(node: ir.Node, new: Builder) -> Replacement:
+    """Write a 1-D Resize as a 2-D one."""
+    resize = Resize.of(node)
+    if len(resize.before) != 3 or resize.axes != [2]:
+        return None
+    require(resize.has_exact_sizes and not resize.antialias, "it is no plain scaling")
+    image = new.reshape(resize.x, (*resize.before[:2], 1, resize.before[2]))
+    sizes = [*resize.after[:2], 1, resize.after[2]]
+    resized = new.op("Resize", image, sizes=sizes, **_settings(node, resize))
+    require(not new.breaks(new.nodes[-1], *_LIMITS), "the target lacks its mode in 2-D too")
+    return new.reshape(resized, resize.after)
+
+
+@rule("Resize", "Upsample", mends=_LIMITS)
+def resize_by_weights(node: ir.Node, new: Builder) -> Replacement:
+    """Write any Resize as weighted Gathers, or as a MatMul, on each axis."""
+    resize = Resize.of(node)
+    require(is_float(resize.x) or resize.mode == "nearest", "it interpolates integers")
+    require(0 not in resize.after, "its result is empty")
+    x, rank, inside = resize.x, len(resize.before), np.ones((), bool)
+    for axis in sorted({*resize.axes, *_crops(node, resize)}, key=resize.scales.__getitem__):
+        weights = _weights(node, resize, axis)
+        x = _weigh(x, axis, rank, weights, new)
+        inside = inside & weights.any(axis=0).reshape(-1, *[1] * (rank - axis - 1))
+    fill = argument(node, "extrapolation_value", 0)
+    return x if inside.all() or not fill else new.op("Add", x, np.where(inside, 0, fill))
