@@ -10,5 +10,6 @@ PASSES = (
     *speed.PASSES,
     *faults.PASSES,
     *decompose.PASSES,
+    simplify.STORE_REPEATS,
     opset.PASS,
 )

@@ -10,13 +10,14 @@ from .assertions import (
 from .harness import Applied, apply
 from .models import ModelBuilder
 from .networks import networks
-from .strategies import add_batchnorm, add_conv, builders, conv_then_batchnorm, shapes
+from .strategies import add_batchnorm, add_conv, add_dense, builders, conv_then_batchnorm, shapes
 
 __all__ = [
     "Applied",
     "ModelBuilder",
     "add_batchnorm",
     "add_conv",
+    "add_dense",
     "apply",
     "assert_declines",
     "assert_rewrites",

@@ -10,8 +10,9 @@ import onnx
 import onnx_ir as ir
 
 from ..irgraph.builder import GraphBuilder
-from ..irgraph.query import Array, reads
+from ..irgraph.query import Array, dtype, reads, shape
 from ..irgraph.store import ir_version_for, to_proto
+from ..verify.interpreter import interpret
 from ..verify.measure import measure_shapes
 
 
@@ -54,6 +55,7 @@ class ModelBuilder(GraphBuilder):
         )
         for index, value in enumerate(outputs):
             value.name = f"y{index}"
+        self._measure_ranks([value for value in outputs if value.shape is None])
         used = dict.fromkeys(value for node in self.nodes for value in reads(node))
         weights = [value for value in used if value.const_value is not None]
         for index, value in enumerate(weights):
@@ -70,3 +72,10 @@ class ModelBuilder(GraphBuilder):
         proto = to_proto(ir.Model(graph, ir_version=min(10, ir_version_for(self.opset))))
         onnx.checker.check_model(proto)
         return proto
+
+    def _measure_ranks(self, values: list[ir.Value]) -> None:
+        """The checker wants every output's rank, which inference does not always find."""
+        if values:
+            feeds = {value: np.ones(shape(value), dtype(value)) for value in self._inputs_made}
+            for value, data in zip(values, interpret(self.nodes, feeds, values)):
+                value.shape = ir.Shape([None] * np.ndim(data))

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from ..irgraph.query import rank, shape, use_count
 from ..irgraph.schemas import signature
 from .models import ModelBuilder
-from .strategies import OPSETS, add_batchnorm, add_conv, builders
+from .strategies import OPSETS, add_batchnorm, add_conv, add_dense, builders
 
 _Layer = Callable[[st.DrawFn, ModelBuilder, ir.Value], ir.Value]
 _LARGEST = 20_000  # Elements. A larger tensor is not built upon.
@@ -69,16 +69,7 @@ def _flatten_by_shape(draw: st.DrawFn, net: ModelBuilder, x: ir.Value) -> ir.Val
     batch = net.op("Gather", net.op("Shape", x), np.array([0]))
     flat = net.op("Reshape", x, net.op("Concat", batch, np.array([-1]), axis=0))
     flat.shape = ir.Shape([shape(x)[0], math.prod(shape(x)[1:])])
-    return _dense(draw, net, flat)
-
-
-def _dense(draw: st.DrawFn, net: ModelBuilder, x: ir.Value) -> ir.Value:
-    inner, outer = shape(x)[-1], draw(st.integers(1, 6))
-    weight = net.weight(inner, outer) / np.float32(math.sqrt(inner))
-    if rank(x) == 2 and draw(st.booleans()):
-        alpha = draw(st.sampled_from([None, 0.5]))
-        return net.op("Gemm", x, weight.T, net.weight(outer), transB=1, alpha=alpha)
-    return net.op("Add", net.op("MatMul", x, weight), net.weight(outer))
+    return add_dense(draw, net, flat)
 
 
 def _layer_norm(draw: st.DrawFn, net: ModelBuilder, x: ir.Value) -> ir.Value:
@@ -133,7 +124,7 @@ def _resize(draw: st.DrawFn, net: ModelBuilder, x: ir.Value) -> ir.Value:
 
 _ANY_RANK: tuple[_Layer, ...] = (
     *(_activation, _arithmetic, add_batchnorm, _softmax, _reduce, _transpose, _slice, _split),
-    *(_dense, _layer_norm, _flatten_by_shape),
+    *(add_dense, _layer_norm, _flatten_by_shape),
 )
 _SPATIAL: tuple[_Layer, ...] = (
     *(add_conv, add_conv, add_conv, add_batchnorm, _pool, _pad, _wide_depthwise, _resize),

@@ -67,6 +67,20 @@ def add_conv(
     )
 
 
+def add_dense(draw: st.DrawFn, net: ModelBuilder, x: ir.Value) -> ir.Value:
+    """Add a Gemm, or a MatMul by a constant, on the last axis of `x`, with or without a bias."""
+    inner, outer = shape(x)[-1], draw(st.integers(1, 6))
+    weight = net.weight(inner, outer) / np.float32(np.sqrt(inner))
+    bias = net.weight(outer) if draw(st.booleans()) else None
+    if len(shape(x)) == 2 and draw(st.booleans()):
+        alpha, beta = (draw(st.sampled_from([None, 0.5])) for _ in range(2))
+        flips = draw(st.integers(0, 1))
+        weight = weight.T if flips else weight
+        return net.op("Gemm", x, weight, bias, transB=flips, alpha=alpha, beta=beta)
+    product = net.op("MatMul", x, weight)
+    return product if bias is None else net.op("Add", product, bias)
+
+
 def add_batchnorm(draw: st.DrawFn, net: ModelBuilder, x: ir.Value) -> ir.Value:
     """Add a BatchNormalization on `x`, with an epsilon that may be large enough to matter."""
     channels = shape(x)[1]

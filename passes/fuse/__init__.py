@@ -23,7 +23,7 @@ PASSES = (
     Pass(
         "gemm-to-conv",
         "Write Gemm, and MatMul by a constant, as Conv.",
-        [dense.gemm_to_conv, dense.activate_before_reshape],
+        [dense.add_computed_bias, dense.gemm_to_conv, dense.activate_before_reshape],
         optional=True,
     ),
 )

@@ -9,10 +9,13 @@ import onnx_ir as ir
 
 from ...irgraph.kinds import RESHAPES, UNARY
 from ...irgraph.query import (
+    argument,
     is_constant,
+    is_float,
     is_op,
     operand,
     operands,
+    optional_operand,
     producer,
     require,
     shape,
@@ -35,6 +38,7 @@ def gemm_to_conv(node: ir.Node, new: Builder) -> Replacement:
     features, channels = dense.matrix.shape
     sizes, result = shape(dense.x), shape(dense.output)
     require(0 not in sizes + result, "it is empty")
+    require(dense.matrix.dtype != np.float64, "runtimes have no Conv in float64")
     rows = math.prod(sizes) // features
     # Tokens would have to become the batch, or be transposed twice. Compilers do better alone.
     require(len(sizes) <= 2 or rows == sizes[0], "it is applied to each of many tokens")
@@ -53,6 +57,17 @@ def gemm_to_conv(node: ir.Node, new: Builder) -> Replacement:
         conv = new.conv(pixels, weight.reshape(channels, features, 1, 1), bias)
     y = new.reshape(conv, result)
     return {dense.output: y if bias is not None else new.op("Add", y, np.asarray(dense.bias))}
+
+
+@rule("Gemm")
+def add_computed_bias(node: ir.Node, new: Builder) -> Replacement:
+    """Add a Gemm's computed bias after it, so that the product can become a Conv."""
+    bias, beta = optional_operand(node, 2), argument(node, "beta")
+    if bias is None or is_constant(bias) or not is_constant(node.inputs[1]) or not is_float(bias):
+        return None
+    settings = {name: argument(node, name) for name in ("alpha", "transA", "transB")}
+    product = new.op("Gemm", *node.inputs[:2], **settings)
+    return new.op("Add", product, bias if beta == 1 else new.op("Mul", bias, beta))
 
 
 @rule(*UNARY - {"Identity", "Erf", "Softplus"})

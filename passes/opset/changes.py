@@ -15,6 +15,7 @@ from ...irgraph.kinds import POOLS, REDUCTIONS
 from ...irgraph.query import (
     argument,
     constant,
+    dtype,
     is_constant,
     is_random,
     operand,
@@ -28,6 +29,7 @@ from ...irgraph.query import (
 from ...irgraph.schemas import opset_of
 from ...irgraph.views import Pad, Resize, reduced_axes, softmax_axes, split_ranges
 from ..api import Builder, Replacement
+from ..fuse.layers import Affine
 
 Settings = dict[str, Any]
 
@@ -71,20 +73,7 @@ def _resize(node: ir.Node, settings: Settings, new: Builder) -> Replacement:
     if coordinates != "tf_crop_and_resize":
         settings.pop("roi", None)
     if opset_of(node) < 11:
-        old_scales = settings["scales"]
-        grows = node.op_type == "Upsample" or argument(node, "mode") != "nearest"
-        if not grows:
-            scales = constant(old_scales)
-            require(scales.min() >= 1 or scales.max() <= 1, "it both grows and shrinks")
-            grows = scales.min() >= 1
-        return new.op(
-            "Resize",
-            operand(node),
-            scales=old_scales.value if isinstance(old_scales, ir.Attr) else old_scales,
-            mode=argument(node, "mode").replace("bilinear", "linear"),
-            coordinate_transformation_mode="asymmetric",
-            nearest_mode="floor" if grows else "ceil",
-        )
+        return _old_resize(node, settings["scales"], new)
     keeps_aspect = argument(node, "keep_aspect_ratio_policy", "stretch") != "stretch"
     if new.opset < 18 and ("axes" in settings or keeps_aspect or argument(node, "antialias")):
         resize = Resize.of(node)
@@ -94,13 +83,29 @@ def _resize(node: ir.Node, settings: Settings, new: Builder) -> Replacement:
         for name in ("axes", "keep_aspect_ratio_policy"):
             settings.pop(name, None)
         if keeps_aspect and "sizes" in settings:
-            factors = {round(resize.scales[axis], 6) for axis in resize.axes}
+            axes = argument(node, "axes") or range(len(resize.scales))
+            factors = {round(resize.scales[axis], 6) for axis in axes}
             require(len(factors) <= 1, "its sizes are rounded to keep the aspect ratio")
         if "sizes" in settings:
             settings["sizes"] = list(resize.after)
         else:
             settings["scales"] = np.array(resize.scales, np.float32)
     return None
+
+
+def _old_resize(node: ir.Node, scales: ir.Attr | ir.Value, new: Builder) -> ir.Value:
+    """Before opset 11, nearest rounded down on an axis that grows and up on one that shrinks."""
+    x, mode = operand(node), argument(node, "mode").replace("bilinear", "linear")
+    steps = {"floor": scales.value if isinstance(scales, ir.Attr) else scales}
+    if node.op_type == "Resize" and mode == "nearest":
+        factors = np.array(argument(node, "scales"), np.float32)
+        if factors.min() < 1:
+            steps = {"ceil": factors.clip(max=1)}
+            steps |= {"floor": factors.clip(min=1)} if factors.max() > 1 else {}
+    for rounding, step in steps.items():
+        placement = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": rounding}
+        x = new.op("Resize", x, scales=step, mode=mode, **placement)
+    return x
 
 
 def _split(node: ir.Node, settings: Settings, new: Builder) -> Replacement:
@@ -172,8 +177,12 @@ def _cast(node: ir.Node, settings: Settings, new: Builder) -> Replacement:
 def _quantiser(node: ir.Node, settings: Settings, new: Builder) -> Replacement:
     """Per-axis scales came at opset 13, with no change in the inputs."""
     _cast(node, settings, new)
-    if argument(node, "output_dtype") and (optional_operand(node, 2) or "De" in node.op_type):
+    if (kind := argument(node, "output_dtype")) and new.opset < 21:
         del settings["output_dtype"]
+        if node.op_type == "DequantizeLinear":
+            require(kind == operand(node, 1).dtype, "its result has another type than its scale")
+        elif optional_operand(node, 2) is None:  # Before, only the zero point told the type.
+            settings["y_zero_point"] = np.zeros(shape(node.inputs[1]), dtype(node.outputs[0]))
     if new.opset < 13:
         require(shape(node.inputs[1]) in ((), (1,)), "per-channel scales need opset 13")
         settings.pop("axis", None)
@@ -218,6 +227,20 @@ def _pow(node: ir.Node, settings: Settings, new: Builder) -> Replacement:
     return None
 
 
+def _top_k(node: ir.Node, settings: Settings, new: Builder) -> Replacement:
+    """The attribute `k` became a list of one number."""
+    if "k" in settings and new.opset >= 10:
+        settings["k"] = [argument(node, "k")]
+    return None
+
+
+def _batchnorm(node: ir.Node, settings: Settings, new: Builder) -> Replacement:
+    """Until opset 9 it could keep statistics for every position, and not just every channel."""
+    if argument(node, "spatial", 1) or (affine := Affine.of(node)) is None:
+        return None
+    return new.op("Add", new.op("Mul", affine.x, affine.scale), affine.shift)
+
+
 def _group_norm(node: ir.Node, settings: Settings, new: Builder) -> Replacement:
     """Opset 21 has a scale for each channel, where 18 had one for each group."""
     require(opset_of(node) >= 21 and new.opset >= 21, "its scale changed meaning at opset 21")
@@ -231,6 +254,7 @@ CHANGED_MEANING: dict[str, Callable[[ir.Node, Settings, Builder], Replacement]] 
     **dict.fromkeys(("Cast", "CastLike"), _cast),
     **dict.fromkeys(REDUCTIONS, _reduce),
     **dict.fromkeys(POOLS, _pool),
+    "BatchNormalization": _batchnorm,
     "DFT": _dft,
     "Dropout": _dropout,
     "GridSample": _grid_sample,
@@ -241,4 +265,5 @@ CHANGED_MEANING: dict[str, Callable[[ir.Node, Settings, Builder], Replacement]] 
     "RoiAlign": _roi_align,
     "Scatter": _scatter,
     "Split": _split,
+    "TopK": _top_k,
 }

@@ -13,6 +13,14 @@ NARROW_FLOAT64 = Pass(
     optional=True,
 )
 
+# It is tried after every other rule, since one of those may do without the large constant.
+STORE_REPEATS = Pass(
+    "store-repeats",
+    "Store a repeated constant in full, where the target has no way to compute it.",
+    [constants.fold_refused_repeats],
+    Stage.LEGALIZE,
+)
+
 PASSES = (
     Pass(
         "fold-constants",
@@ -29,6 +37,7 @@ PASSES = (
             noops.drop_empty_parts,
             noops.drop_unused_outputs,
             noops.drop_default_inputs,
+            noops.settle_ceil_mode,
             noops.merge_casts,
         ],
         Stage.SIMPLIFY,

@@ -35,8 +35,10 @@ from ..api import Builder, Replacement, rule
 # A result may have more elements than it was made from, up to these numbers.
 _REPEATED = 16_384  # If it only repeats its input.
 _COMPUTED = 131_072  # If it is a table, such as a position bias.
-_NEEDED = 1 << 27  # If the target cannot compute it.
+_NEEDED = 1 << 27  # If it is a layer's weight, or the target cannot compute it.
 _REPEATERS = ("Expand", "Tile", "ConstantOfShape", "Concat")
+_LAYERS = ("Conv", "ConvTranspose", "Gemm", "BatchNormalization")
+_SWELLS = "its result would swell the file"
 
 
 @rule("Shape", "Size")
@@ -53,8 +55,7 @@ def fold_shape(node: ir.Node, new: Builder) -> Replacement:
 def _core(data: Array) -> Array:
     """The smallest array that broadcasts to `data`."""
     for axis in range(data.ndim):
-        first = data.take([0], axis)
-        if data.shape[axis] > 1 and (data == first).all():
+        if data.shape[axis] > 1 and (data == (first := data.take([0], axis))).all():
             data = first
     return data
 
@@ -65,44 +66,61 @@ def _stored_size(node: ir.Node) -> int:
     return sum(value.const_value.size for value in sources if value.const_value is not None)
 
 
-@rule()
-def fold_constants(node: ir.Node, new: Builder) -> Replacement:
-    """Replace a node that depends on constants alone by its result, unless that swells the file.
-
-    Random operators and quantisers never count as depending on constants alone.
-    """
+def _foldable_outputs(node: ir.Node) -> list[ir.Value]:
+    """Random operators and quantisers never count as depending on constants alone."""
     if source_of(node.outputs[0]) is not Source.CONSTANTS:
-        return None
+        return []
     outputs = used_outputs(node)
-    if not all(map(is_tensor, outputs)) or not outputs:
-        return None
-    is_needed = any(found.blocks for found in new.target.violations(node)) or any(
-        is_op(reader, "Conv", "ConvTranspose", "Gemm", "MatMul", "BatchNormalization")
-        for value in outputs
-        for reader in readers(value)
-    )
-    allowed = max(_stored_size(node), _REPEATED if is_op(node, *_REPEATERS) else _COMPUTED)
-    expected = sum(math.prod(static_shape(value) or ()) for value in outputs)
-    if expected > allowed and (smaller := _as_expand(node, new)) is not None:
-        return smaller
-    swells = "its result would swell the file"
-    require(expected <= (_NEEDED if is_needed else allowed) or not is_op(node, *_REPEATERS), swells)
-    require(expected <= _NEEDED, swells)
-    if expected > allowed and is_op(node, "Tile") and new.target.supports("Concat"):
-        require(not new.breaks(node, "operator"), swells)
+    return outputs if all(map(is_tensor, outputs)) else []
+
+
+def _expected_size(outputs: list[ir.Value]) -> int:
+    return sum(math.prod(static_shape(value) or ()) for value in outputs)
+
+
+def _results(outputs: list[ir.Value]) -> dict[ir.Value, Array]:
+    require(_expected_size(outputs) <= _NEEDED, _SWELLS)
     try:
         results = dict(zip(outputs, evaluate(outputs)))
     except CannotRun as error:
         raise Declined(f"it cannot be evaluated: {error}") from None
-    if not all(isinstance(data, np.ndarray) for data in results.values()):
+    require(all(isinstance(data, np.ndarray) for data in results.values()), "it gives no tensor")
+    return results
+
+
+def _is_refused(node: ir.Node, new: Builder) -> bool:
+    return any(found.blocks for found in new.target.violations(node))
+
+
+@rule()
+def fold_constants(node: ir.Node, new: Builder) -> Replacement:
+    """Replace a node that depends on constants alone by its result, unless that swells the file."""
+    if not (outputs := _foldable_outputs(node)):
         return None
-    if sum(data.size for data in results.values()) <= allowed:
-        return {value: new.constant(data) for value, data in results.items()}
-    cores = {value: _core(data) for value, data in results.items()}
-    if not is_op(node, "Expand") and sum(core.size for core in cores.values()) <= allowed:
-        return {v: new.op("Expand", new.constant(cores[v]), results[v].shape) for v in outputs}
-    require(is_needed, swells)
+    repeats = is_op(node, *_REPEATERS)
+    layers = _LAYERS if repeats else (*_LAYERS, "MatMul")  # A MatMul takes a computed side too.
+    is_weight = any(readers(value, *layers) for value in outputs)
+    allowed = max(_stored_size(node), _REPEATED if repeats else _COMPUTED)
+    if repeats and _expected_size(outputs) > allowed and not is_weight:
+        smaller = _as_expand(node, new)
+        require(smaller is not None, _SWELLS)
+        return smaller
+    results = _results(outputs)
+    if sum(data.size for data in results.values()) > allowed and not is_weight:
+        cores = {value: _core(data) for value, data in results.items()}
+        if not is_op(node, "Expand") and sum(core.size for core in cores.values()) <= allowed:
+            return {v: new.op("Expand", new.constant(cores[v]), results[v].shape) for v in outputs}
+        require(_is_refused(node, new), _SWELLS)
     return {value: new.constant(data) for value, data in results.items()}
+
+
+@rule(*_REPEATERS)
+def fold_refused_repeats(node: ir.Node, new: Builder) -> Replacement:
+    """Store a large repeated constant in full, if the target cannot compute it in any form."""
+    outputs = _foldable_outputs(node)
+    if not outputs or not _is_refused(node, new):
+        return None
+    return {value: new.constant(data) for value, data in _results(outputs).items()}
 
 
 def _as_expand(node: ir.Node, new: Builder) -> ir.Value | None:

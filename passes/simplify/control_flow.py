@@ -13,10 +13,13 @@ from ...irgraph.query import (
     argument,
     constant,
     is_constant,
+    operand,
     operands,
     optional_operand,
+    producer,
     rank,
     require,
+    scalar,
     shape,
 )
 from ...irgraph.schemas import opset_of
@@ -57,6 +60,14 @@ def _worked_out(value: ir.Value, new: Builder) -> ir.Value:
     return new.constant(data) if isinstance(data, np.ndarray) and data.size <= 64 else value
 
 
+def _keeps_going(body: ir.Graph) -> bool:
+    """Whether the body hands its condition on as it is, as that of a `for` loop does."""
+    condition = body.outputs[0]
+    while (copy := producer(condition, "Identity")) is not None:
+        condition = operand(copy)
+    return condition is body.inputs[1] or scalar(condition) == 1
+
+
 @rule("Loop", mends=OPERATOR)
 def unroll_loop(node: ir.Node, new: Builder) -> Replacement:
     """Write out each step of a Loop whose trip count is constant. The steps share weights."""
@@ -64,6 +75,7 @@ def unroll_loop(node: ir.Node, new: Builder) -> Replacement:
     require(limit is None or is_constant(limit), "its trip count depends on the data")
     trips = new.max_unroll + 1 if limit is None else int(constant(limit).item())
     goes_on = optional_operand(node, 1) or new.constant(True)
+    runs_to_the_end = _keeps_going(body)
     state = list(node.inputs[2:])
     history: list[list[ir.Value]] = []
     weights: dict[ir.Value, ir.Value] = {}
@@ -71,7 +83,7 @@ def unroll_loop(node: ir.Node, new: Builder) -> Replacement:
         require(is_constant(goes_on), "when it stops depends on the data")
         if not constant(goes_on).all():
             break
-        require_room(new, (len(history) + 1) * max(1, len(body)))
+        require_room(new, (trips if runs_to_the_end else len(history) + 1) * max(1, len(body)))
         counter = new.constant(np.full((1,) * len(body.inputs[0].shape or ()), len(history)))
         condition, *results = inline(body, [counter, goes_on, *state], new, weights)
         goes_on = _worked_out(condition, new)

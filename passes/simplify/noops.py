@@ -7,7 +7,7 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from ...irgraph.kinds import RECURRENT, REDUCTIONS, RESHAPES
+from ...irgraph.kinds import POOLS, RECURRENT, REDUCTIONS, RESHAPES
 from ...irgraph.query import (
     Declined,
     argument,
@@ -124,8 +124,8 @@ def drop_default_inputs(node: ir.Node, new: Builder) -> Replacement:
     if is_op(node, "Pad"):
         if optional_operand(node, 3) is None:
             return None
-        pad, fill = Pad.of(node), optional_operand(node, 2)
-        return new.op("Pad", pad.x, pad.begin + pad.end, fill, mode=pad.mode)
+        pad = Pad.of(node)
+        return new.like(node, {1: new.constant(pad.begin + pad.end), 3: None})
     lengths, peepholes = optional_operand(node, 4), optional_operand(node, 7)
     if is_constant(peepholes) and not constant(peepholes).any():
         return new.like(node, {7: None})
@@ -136,6 +136,30 @@ def drop_default_inputs(node: ir.Node, new: Builder) -> Replacement:
     return new.like(node, {4: None})
 
 
+@rule(*POOLS)
+def settle_ceil_mode(node: ir.Node, new: Builder) -> Replacement:
+    """Keep a `ceil_mode` pool from having a last window that starts past the data.
+
+    Runtimes leave that window out, but before opset 22 the standard's formula counts it.
+    """
+    if not argument(node, "ceil_mode"):
+        return None
+    pool, sizes = Pool.of(node), shape(node.inputs[0])[2:]
+    window, result = pool.window, shape(node.outputs[0])[2:]
+    exact = window.covering(sizes, result)
+    end, kept = list(window.end), {}
+    for axis, count in enumerate(result):
+        reach = (count - 1) * window.strides[axis] + window.spans[axis] - window.begin[axis]
+        if reach < sizes[axis] + end[axis]:
+            end[axis], kept[axis + 2] = exact.end[axis], range(min(reach, sizes[axis]))
+    if not kept:
+        return None
+    if not pool.overhangs:
+        return new.like(node, ceil_mode=None)
+    require(used_outputs(node) == [node.outputs[0]], "its indices are read")
+    return new.like(node, {0: new.slice(pool.x, kept)}, pads=[*window.begin, *end], auto_pad=None)
+
+
 @rule("Cast")
 def merge_casts(node: ir.Node, new: Builder) -> Replacement:
     """Skip a Cast that loses nothing, when another follows it."""
@@ -144,7 +168,10 @@ def merge_casts(node: ir.Node, new: Builder) -> Replacement:
         return None
     source, middle = dtype(first.inputs[0]), dtype(first.outputs[0])
     # numpy calls int64 to float64 safe, though it rounds.
-    widens = source.kind == "b" or (source.kind == middle.kind and np.can_cast(source, middle))
-    if not widens or source.kind not in "biuf" or dtype(node.outputs[0]).kind not in "biuf":
+    widens = np.can_cast(source, middle) and (source.itemsize < 8 or source == middle)
+    last = dtype(node.outputs[0])
+    if not widens or not {source.kind, middle.kind, last.kind} <= set("biuf"):
         return None
+    if source.kind != middle.kind == "f" and last.kind in "iu" and not np.can_cast(source, last):
+        return None  # An integer wraps around where a float does not.
     return new.cast(operand(first), node.outputs[0].dtype)

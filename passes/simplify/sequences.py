@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numpy as np
 import onnx_ir as ir
 
 from ...irgraph.query import (
@@ -28,6 +29,12 @@ def _items(node: ir.Node) -> list[ir.Value]:
     return operands(source)
 
 
+def _position(node: ir.Node, items: list[ir.Value], last: int) -> int:
+    index: int = np.ravel(argument(node, "position", last)).item()
+    require(-len(items) <= index <= last, "its position is out of range")
+    return index
+
+
 @rule("SplitToSequence", mends=OPERATOR)
 def split_to_tensors(node: ir.Node, new: Builder) -> Replacement:
     """Write a split into a sequence as Slices."""
@@ -52,13 +59,10 @@ def edit_sequence(node: ir.Node, new: Builder) -> Replacement:
     """Build the edited sequence directly."""
     items = _items(node)
     if node.op_type == "SequenceInsert":
-        position = optional_operand(node, 2)
-        index = len(items) if position is None else int(constant(position).item())
-        items.insert(index, operand(node, 1))
+        items.insert(_position(node, items, last=len(items)), operand(node, 1))
     else:
-        position = optional_operand(node, 1)
         require(len(items) > 1, "the sequence becomes empty")
-        del items[-1 if position is None else int(constant(position).item())]
+        del items[_position(node, items, last=len(items) - 1)]
     return new.op("SequenceConstruct", *items)
 
 
@@ -69,9 +73,7 @@ def read_sequence(node: ir.Node, new: Builder) -> Replacement:
     if node.op_type == "SequenceLength":
         return new.constant(len(items))
     if node.op_type == "SequenceAt":
-        index = int(constant(node.inputs[1]).item())
-        require(-len(items) <= index < len(items), "its position is out of range")
-        return items[index]
+        return items[_position(node, items, last=len(items) - 1)]
     require(items, "the sequence is empty")
     axis = argument(node, "axis")
     return stack(items, axis, new) if argument(node, "new_axis") else new.concat(items, axis)
