@@ -6,7 +6,7 @@ from ..irgraph.kinds import operators
 from . import fusion_faults, tensors, windows
 from .common import COMMON_LIMITS
 from .constraint import Severity
-from .rknn2_speed import PREFERENCES
+from .rknn2_speed import ENGINES, PREFERENCES
 from .target import Target
 
 _LIST = "RKNN Compiler Support Operator List 2.3.2"
@@ -65,9 +65,12 @@ def _chip(name: str, like: str, *, small: bool = False, cpu: str = "") -> Target
             precisions=("int8",),
             cpu_operators=operators("ScatterND"),
             preferences=PREFERENCES[like],
+            engine=ENGINES[like],
         )
     cpu_operators = _CPU_OPERATORS | operators(cpu)
-    return _BASE.derive(name, cpu_operators=cpu_operators, preferences=PREFERENCES[like])
+    return _BASE.derive(
+        name, cpu_operators=cpu_operators, preferences=PREFERENCES[like], engine=ENGINES[like]
+    )
 
 
 TARGETS = (

@@ -6,7 +6,7 @@ from ..irgraph.kinds import operators
 from . import arithmetic, tensors, windows
 from .common import COMMON_LIMITS
 from .constraint import Severity
-from .sophgo_speed import PREFERENCES
+from .sophgo_speed import ENGINES, PREFERENCES
 from .target import Target
 
 _MEASURED = "measured with TPU-MLIR 1.30.2"
@@ -38,6 +38,7 @@ _BM1684 = Target(
         *COMMON_LIMITS,
     ),
     preferences=PREFERENCES["bm1684"],
+    engine=ENGINES["bm1684"],
     per_channel_scales=False,
 )
 
@@ -47,6 +48,7 @@ TARGETS = (
         "bm1684x",
         precisions=("fp32", "fp16", "int8"),
         preferences=PREFERENCES["bm1684x"],
+        engine=ENGINES["bm1684x"],
         per_channel_scales=True,
     ),
 )

@@ -12,6 +12,7 @@ import onnx_ir as ir
 from ..errors import InputError, unknown_name
 from .advice import advice_for
 from .constraint import Limit, Severity, Violation
+from .engine import Engine
 
 # The names under which a rule says that it mends a missing operator, or one left on the CPU.
 OPERATOR = "operator"
@@ -34,6 +35,7 @@ class Target:
     limits: tuple[Limit, ...] = ()
     # The optional passes that help here, each with the measurement that shows it.
     preferences: Mapping[str, str] = field(default_factory=dict)
+    engine: Engine = field(default_factory=Engine)  # Tells those passes which form is faster.
     per_channel_scales: bool = True
     plain_names: bool = False  # Whether inner names must avoid most punctuation.
     # Shown after a run in which the pass of that name rewrote something.

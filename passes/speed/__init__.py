@@ -2,6 +2,116 @@
 
 from __future__ import annotations
 
-from ..api import Pass
+from ..api import Pass, Rule, Stage
+from . import (
+    activations,
+    branches,
+    packing,
+    pools,
+    projections,
+    siblings,
+    stems,
+    taps,
+    tokens,
+)
 
-PASSES: tuple[Pass, ...] = ()
+
+def _pass(name: str, summary: str, *rules: Rule, stage: Stage = Stage.SPEED) -> Pass:
+    return Pass(name, summary, rules, stage, optional=True)
+
+
+# Passes of the earlier stages must meet a layer before it is folded, split or decomposed.
+PASSES = (
+    _pass(
+        "trim-kernels",
+        "Drop the taps that only read padding, and the results that a Slice cuts off.",
+        taps.drop_dead_taps,
+        taps.crop_by_padding_less,
+        stage=Stage.FUSE,
+    ),
+    _pass(
+        "merge-branches",
+        "Merge summed branches, and Convs with no activation between them, into one Conv.",
+        branches.merge_parallel_convs,
+        branches.merge_conv_chain,
+        stage=Stage.FUSE,
+    ),
+    _pass(
+        "merge-siblings",
+        "Merge Convs whose results are joined into one Conv.",
+        siblings.merge_sibling_convs,
+        stage=Stage.FUSE,
+    ),
+    _pass(
+        "fold-through-concat",
+        "Fold BatchNorm back through Concat, Split and Slice into the Convs before them.",
+        siblings.fold_through_concat,
+        siblings.fold_through_split,
+        stage=Stage.FUSE,
+    ),
+    _pass(
+        "restore-hardswish",
+        "Write a spelled-out HardSwish in the form that compilers fuse.",
+        activations.restore_hard_swish,
+        stage=Stage.FUSE,
+    ),
+    _pass(
+        "gather-pixels",
+        "Write stems, patch embeddings and Focus as a one-hot Conv and a Conv with fewer taps.",
+        stems.gather_pixels,
+        stems.focus_to_conv,
+        stems.space_to_depth_to_conv,
+        stage=Stage.LEGALIZE,
+    ),
+    _pass(
+        "chain-pools",
+        "Compute each of SPP's MaxPools from the one before.",
+        pools.pool_the_smaller_pool,
+        stage=Stage.LEGALIZE,
+    ),
+    _pass(
+        "fold-into-projections",
+        "Fold attention's cuts and scales, and LayerNorm's weights, into the linear layers.",
+        projections.split_projection,
+        projections.scale_the_projection,
+        projections.fold_norm_weights,
+        stage=Stage.LEGALIZE,
+    ),
+    _pass(
+        "split-dilations",
+        "Write widely dilated Convs with neighbouring taps, or as a 1x1 Conv for each tap.",
+        taps.fold_signal_into_rows,
+        taps.shift_dilated_taps,
+    ),
+    _pass("widen-groups", "Join narrow groups of a Conv into wider ones.", branches.widen_groups),
+    _pass(
+        "shorten-elementwise",
+        "Save passes over a map: activate before a Concat, and add a shortcut to its gate.",
+        siblings.activate_before_concat,
+        activations.add_one_to_the_gate,
+    ),
+    _pass("mean-to-pool", "Write a spatial mean as GlobalAveragePool.", pools.mean_to_global_pool),
+    _pass(
+        "leave-the-cpu",
+        "Write strided Slices, spatial maxima and uneven averages as Convs and pools.",
+        pools.strided_slice_to_conv,
+        pools.maximum_to_pool,
+        pools.uneven_average_to_conv,
+    ),
+    _pass(
+        "tokens-to-conv",
+        "Write linear layers on tokens as 1x1 Convs, and cancel the Transposes round them.",
+        tokens.tokens_to_conv,
+        tokens.merge_transposes_across_reshapes,
+    ),
+    _pass(
+        "attention-to-conv",
+        "Write a MatMul of two computed tensors as a grouped Conv.",
+        tokens.product_to_conv,
+    ),
+    _pass(
+        "pack-pixels",
+        "Run narrow layers on blocks of pixels, so that they fill the lanes.",
+        packing.pack_pixels,
+    ),
+)

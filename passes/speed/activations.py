@@ -1,0 +1,52 @@
+"""Element-wise layers, each of which costs a pass over the whole map."""
+
+from __future__ import annotations
+
+import math
+
+import onnx_ir as ir
+
+from ...irgraph.patterns import with_scalar
+from ...irgraph.query import (
+    is_float,
+    operands,
+    other_operand,
+    producer,
+    require,
+    shape,
+    used_once,
+)
+from ...irgraph.views import clip_bounds
+from ..api import Builder, Replacement, rule
+
+
+@rule("Mul")
+def restore_hard_swish(node: ir.Node, new: Builder) -> Replacement:
+    """Write x * clip(x + 3, 0, 6) as six times a HardSwish, which fuses into the Conv before it."""
+    for gate in operands(node):
+        clip, x = producer(gate, "Clip"), other_operand(node, gate)
+        shifted = None if clip is None else clip.inputs[0]
+        if clip is None or with_scalar(producer(shifted, "Add"), 3) is not x or not is_float(x):
+            continue
+        require(clip_bounds(clip) == (0, 6), "its Clip has other bounds than 0 and 6")
+        require(used_once(gate) and used_once(shifted), "a part of it is also read elsewhere")
+        require(shape(x) == shape(node.outputs[0]), "it broadcasts its input")
+        if new.opset >= 14 and new.target.runs_on_npu("HardSwish"):
+            return new.op("Mul", new.op("HardSwish", x), 6.0)
+        ramp = new.op("HardSigmoid", x, alpha=1 / 6, beta=0.5)
+        return new.op("Mul", new.op("Mul", x, ramp), 6.0)
+    return None
+
+
+@rule("Add")
+def add_one_to_the_gate(node: ir.Node, new: Builder) -> Replacement:
+    """Write x + x * gate as x * (gate + 1), where the gate is smaller than x."""
+    for term in operands(node):
+        product, x = producer(term, "Mul"), other_operand(node, term)
+        if product is None or x not in product.inputs or not is_float(x):
+            continue
+        gate = other_operand(product, x)
+        require(used_once(term), "the product is also read elsewhere")
+        require(math.prod(shape(gate)) < math.prod(shape(x)), "the gate is as large as the map")
+        return new.op("Mul", x, new.op("Add", gate, 1.0))
+    return None

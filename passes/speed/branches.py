@@ -1,0 +1,185 @@
+"""Several Convs that one Conv can stand for."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from ...irgraph.query import (
+    Array,
+    Shape,
+    is_constant,
+    is_float,
+    operands,
+    producer,
+    require,
+    shape,
+    static_shape,
+    used_once,
+)
+from ...irgraph.views import Conv, Window
+from ..api import Builder, Replacement, rule
+from ..fuse.layers import Affine, along_axis
+from .costs import require_faster
+
+_MOST_TERMS = 8
+
+
+def stored_conv(value: ir.Value | None) -> Conv | None:
+    """The Conv with constant weights that computes `value` for a single reader."""
+    node = producer(value, "Conv")
+    if node is None or not used_once(value) or not all(map(is_constant, operands(node)[1:])):
+        return None
+    return Conv.of(node)
+
+
+def common_window(windows: Sequence[Window], sizes: Shape, output: Shape) -> Window:
+    """The smallest window that has every tap of the others, which must share their strides."""
+    require(len({window.strides for window in windows}) == 1, "their strides differ")
+    kernel, gaps, begin = [], [], []
+    for axis in range(len(sizes)):
+        places = {
+            tap * window.dilations[axis] - window.begin[axis]
+            for window in windows
+            for tap in range(window.kernel[axis])
+        }
+        gaps.append(math.gcd(*(place - min(places) for place in places)) or 1)
+        kernel.append((max(places) - min(places)) // gaps[-1] + 1)
+        begin.append(-min(places))
+    window = Window(tuple(kernel), windows[0].strides, tuple(gaps), tuple(begin), tuple(begin))
+    return window if window.output(sizes) == output else window.covering(sizes, output)
+
+
+def within(weight: Array, own: Window, common: Window) -> Array:
+    """A weight with zeros at the further taps of a common window."""
+    places = [
+        (np.arange(taps) * gap - pad + common_pad) // common_gap
+        for taps, gap, pad, common_pad, common_gap in zip(
+            own.kernel, own.dilations, own.begin, common.begin, common.dilations
+        )
+    ]
+    result = np.zeros(weight.shape[:2] + common.kernel)
+    result[(..., *np.ix_(*places))] = weight
+    return result
+
+
+def with_fewer_groups(weight: Array, group: int, fewer: int) -> Array:
+    """The same filters for `fewer` groups, with zeros for the channels that they do not read."""
+    joined = group // fewer
+    blocks = weight.reshape(fewer, joined, -1, *weight.shape[1:])
+    result = np.einsum("gjo...,jk->gjok...", blocks, np.eye(joined, dtype=weight.dtype))
+    return np.asarray(result.reshape(len(weight), -1, *weight.shape[2:]))
+
+
+@dataclass(frozen=True)
+class _Branch:
+    """A term of a sum, as a Conv on `x`. It has no nodes if it is `x` itself."""
+
+    x: ir.Value
+    weight: Array
+    bias: Array
+    window: Window
+    group: int
+    nodes: tuple[ir.Node, ...]
+
+    @classmethod
+    def of(cls, term: ir.Value, sources: set[ir.Value]) -> _Branch | None:
+        if term not in sources and (conv := stored_conv(term)):
+            return cls(conv.x, conv.weight(), conv.bias(), conv.window, conv.group, (conv.node,))
+        sizes, node = shape(term), term.producer()
+        ones = (1,) * (len(sizes) - 2)
+        x, scale, shift = term, np.ones(sizes[1]), np.zeros(sizes[1])
+        if term not in sources:
+            affine = Affine.of(node) if used_once(term) else None
+            if affine is None or affine.is_mask or static_shape(affine.x) != sizes:
+                return None
+            vectors = along_axis(affine.scale, sizes, 1), along_axis(affine.shift, sizes, 1)
+            if vectors[0] is None or vectors[1] is None:
+                return None
+            x, scale, shift = affine.x, vectors[0], vectors[1]
+        nodes = (node,) if node and x is not term else ()
+        return cls(x, scale.reshape(-1, 1, *ones), shift, Window.plain(ones), sizes[1], nodes)
+
+
+def _terms(add: ir.Node) -> list[ir.Value]:
+    """The terms of a tree of Adds."""
+    terms, pending = [], operands(add)
+    while pending:
+        value = pending.pop(0)
+        inner = producer(value, "Add") if used_once(value) else None
+        if inner and len(terms) + len(pending) + 2 <= _MOST_TERMS:
+            pending[:0] = operands(inner)
+        else:
+            terms.append(value)
+    return terms
+
+
+@rule("Add")
+def merge_parallel_convs(node: ir.Node, new: Builder) -> Replacement:
+    """Merge summed Convs, BatchNorms and shortcuts of one tensor into one Conv, as RepVGG does."""
+    output, terms = static_shape(node.outputs[0]), _terms(node)
+    convs = [conv for term in terms if (conv := stored_conv(term))]
+    if not convs or output is None or any(static_shape(term) != output for term in terms):
+        return None
+    widest = max(convs, key=lambda conv: math.prod(conv.kernel))
+    found = [_Branch.of(term, {widest.x}) if _may_read(term, widest.x) else None for term in terms]
+    branches = [branch for branch in found if branch and branch.x is widest.x]
+    if len(branches) < 2:
+        return None
+    window = common_window([each.window for each in branches], shape(widest.x)[2:], output[2:])
+    require(window.kernel == widest.kernel, "no branch has all the taps of the others")
+    group = math.gcd(*(each.group for each in branches))
+    require(group == widest.group, "the largest kernel would have to read more channels")
+    weight = sum(
+        within(with_fewer_groups(each.weight, each.group, group), each.window, window)
+        for each in branches
+    )
+    bias = np.sum([each.bias for each in branches], axis=0)
+    merged = new.conv(widest.x, np.asarray(weight), bias, window=window, group=group)
+    others = [term for term, branch in zip(terms, found) if not branch or branch.x is not widest.x]
+    return new.total([merged, *others])
+
+
+def _may_read(term: ir.Value, x: ir.Value) -> bool:
+    node = term.producer()
+    return is_float(term) and (term is x or (node is not None and x in node.inputs))
+
+
+@rule("Conv")
+def merge_conv_chain(node: ir.Node, new: Builder) -> Replacement:
+    """Merge a 1x1 Conv into the Conv before it, if no activation stands between them."""
+    first = stored_conv(node.inputs[0])
+    if first is None or not (second := Conv.of(node)).is_pointwise or first.group > 1:
+        return None
+    matrix = second.weight().reshape(second.out_channels, -1)
+    per_filter = first.in_channels * math.prod(first.kernel)
+    stored = first.out_channels * (per_filter + second.out_channels)
+    require(second.out_channels * per_filter <= 2 * stored, "the weights would more than double")
+    weight = np.tensordot(matrix, first.weight(), 1)
+    result = new.conv(like=first, weight=weight, bias=matrix @ first.bias() + second.bias())
+    require_faster([first.node, node], new)
+    return result
+
+
+@rule("Conv")
+def widen_groups(node: ir.Node, new: Builder) -> Replacement:
+    """Join narrow groups into ones that fill the lanes, with zeros between them."""
+    conv, engine = Conv.of(node), new.target.engine
+    if conv.group == 1 or conv.is_depthwise:
+        return None
+    cycles = {
+        group: engine.conv(shape(conv.x), conv.out_channels, conv.window, group)
+        for group in range(1, conv.group + 1)
+        if conv.group % group == 0
+    }
+    # Of those that are nearly the fastest, the one that stores the fewest zeros.
+    group = max(each for each in cycles if cycles[each] <= 1.05 * min(cycles.values()))
+    result = new.conv(
+        like=conv, weight=with_fewer_groups(conv.weight(), conv.group, group), group=group
+    )
+    require_faster([node], new)
+    return result
