@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from .driver.compare import Comparison, compare
     from .driver.compiling import CompileOptions
     from .driver.pipeline import Result, optimize
+    from .driver.reducer import Reduction, reduce
     from .driver.report import Problem, Report
     from .errors import CheckError, InputError, NpuoptError, ToolchainError
     from .irgraph.query import argument, constant, producer, require, shape, used_once
@@ -30,6 +31,7 @@ __all__ = [
     "NpuoptError",
     "Pass",
     "Problem",
+    "Reduction",
     "Report",
     "Result",
     "Rule",
@@ -45,6 +47,7 @@ __all__ = [
     "get_target",
     "optimize",
     "producer",
+    "reduce",
     "require",
     "rule",
     "shape",
@@ -57,6 +60,7 @@ _HOMES = {
     "driver.compare": "Comparison compare",
     "driver.compiling": "CompileOptions",
     "driver.pipeline": "Result optimize",
+    "driver.reducer": "Reduction reduce",
     "driver.report": "Problem Report",
     "errors": "CheckError InputError NpuoptError ToolchainError",
     "irgraph.query": "argument constant producer require shape used_once",

@@ -79,6 +79,17 @@ class _Paths:
         return cls(*(onnx_path.with_suffix(end) for end in (suffix, suffix + ".log", ".build")))
 
 
+def check_settings(options: CompileOptions) -> None:
+    """Raise InputError for a setting that suits no model and no chip."""
+    check_statistics(options.mean, options.std)
+    if options.channel_order.lower() not in ("rgb", "bgr"):
+        raise InputError(f"There is no channel order {options.channel_order!r}. Choose rgb or bgr.")
+    if not -1 <= options.min_cosine <= 1:
+        raise InputError(f"--min-cosine runs from -1 to 1, and {options.min_cosine:g} does not.")
+    if not options.timeout > 0:
+        raise InputError("A time limit must be above 0 seconds.")
+
+
 def check_options(
     target: Target,
     options: CompileOptions,
@@ -93,13 +104,7 @@ def check_options(
     `quantized` says that the graph will keep Q/DQ pairs, and `have_ranges` that --dequantize
     will take trained ranges from it. With `onnx_path`, the files beside it are checked too.
     """
-    check_statistics(options.mean, options.std)
-    if options.channel_order.lower() not in ("rgb", "bgr"):
-        raise InputError(f"There is no channel order {options.channel_order!r}. Choose rgb or bgr.")
-    if not -1 <= options.min_cosine <= 1:
-        raise InputError(f"--min-cosine runs from -1 to 1, and {options.min_cosine:g} does not.")
-    if not options.timeout > 0:
-        raise InputError("A time limit must be above 0 seconds.")
+    check_settings(options)
     if onnx_path is not None:
         paths = _Paths.beside(onnx_path, target)
         if onnx_path in (paths.artifact, paths.folder):

@@ -15,6 +15,7 @@ from ..frontend.interface import GivenShapes
 from ..frontend.pytorch import TorchOptions
 from ..frontend.source import ModelLike, Source, as_onnx
 from ..passes.api import Pass, Rule
+from .budget import DEFAULT_BUDGET
 
 PathLike = str | os.PathLike[str]
 # Told what is being done, and how far it has come (0 to 1) where that is known.
@@ -47,6 +48,8 @@ class Options:
     dequantize: bool = False
     split_host: bool = False
     max_host_share: float = 20  # The percentage of the multiply-adds that a split may move.
+    tune: bool = False
+    budget: float = DEFAULT_BUDGET  # Seconds of compiling, for `tune` or for `reduce`.
     trust_pickle: bool = False
     source: PathLike | None = None
     factory: str | None = None
@@ -61,6 +64,8 @@ class Options:
                 object.__setattr__(self, name, ())
         if not 0 <= self.max_host_share <= 100:
             raise InputError("--max-host-share is a percentage, from 0 to 100.")
+        if not self.budget > 0:
+            raise InputError("--budget must be above 0 seconds.")
 
     @property
     def shapes(self) -> GivenShapes:

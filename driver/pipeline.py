@@ -27,7 +27,7 @@ from .host.fit import fit
 from .host.samples import npu_samples
 from .host.split import Split
 from .inexact import collect_ranges
-from .job import Draft, Job
+from .job import Job
 from .options import Options, PathLike
 from .plan import make_plan
 from .report import Report
@@ -89,7 +89,11 @@ def optimize(
         precision = plan.target.precisions[0]
         if compile is not None:
             precision = _check_compile_options(job, plan.target, compile, path) or precision
-        split = fit(job, job.rewrite(plan), quantises=precision == "int8")
+        split = fit(job, plan, quantises=precision == "int8")
+        if settings.tune:
+            from .tuning import tune
+
+            split = tune(job, split, precision)
         folder = scratch if path is None else stack.enter_context(staging(path))
         staged = _stage(job, split, folder / (path.name if path else "result.onnx"))
         result = Result(split.draft.report, split.draft.model, split.host)
@@ -189,14 +193,9 @@ def _compile(
         options,
         original=original,
         samples=samples,
-        ranges=trained_ranges(draft),
+        ranges=split.trained_ranges,
         progress=lambda step: job.options.progress(step, None),
     )
     report.compilation = asdict(done)
     report.files += [file for file in (done.artifact, done.build_folder) if file]
     return done
-
-
-def trained_ranges(draft: Draft) -> dict[str, tuple[float, float]]:
-    """What --dequantize kept, as a compiler takes it."""
-    return {name: (r.low, r.high) for name, r in collect_ranges(draft.model.graph).items()}

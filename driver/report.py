@@ -6,6 +6,7 @@ import json
 import math
 import types
 import typing
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, is_dataclass
 from pathlib import Path
 from typing import Any
@@ -121,6 +122,12 @@ class Outline:
     inputs: dict[str, list[int] | None]
     outputs: dict[str, list[int] | None]
 
+    @property
+    def weights(self) -> str:
+        """The size of the weights, with a unit that suits it."""
+        size = self.weight_bytes
+        return f"{size / 1e6:.1f} MB" if size >= 1e5 else f"{size / 1e3:.1f} kB"
+
 
 @dataclass
 class Report:
@@ -136,7 +143,7 @@ class Report:
     notes: list[str] = field(default_factory=list)
     files: list[str] = field(default_factory=list)
     host: dict[str, Any] | None = None  # What --split-host moved, and where it cut.
-    tuning: dict[str, Any] | None = None
+    tuning: dict[str, Any] | None = None  # What --tune tried, and the flags that it chose.
     compilation: dict[str, Any] | None = None
 
     @property
@@ -162,7 +169,7 @@ class Report:
     @property
     def exit_code(self) -> int:
         """What the command line returns for this run."""
-        if self.compilation is not None and not self.compilation["ok"]:
+        if any(step is not None and not step["ok"] for step in (self.compilation, self.tuning)):
             return 4
         return 0 if self.legal and self.check.verdict == "verified" else 1
 
@@ -185,6 +192,21 @@ class Report:
         except (ValueError, LookupError, TypeError, AttributeError):
             raise InputError(f"{path} is not a report. Write one with --report.") from None
         return report
+
+
+def by_trouble(problems: Iterable[Problem]) -> list[list[Problem]]:
+    """Problems that have one cause and one cure, together. Those that block come first."""
+    groups: dict[tuple[bool, str, str, str], list[Problem]] = {}
+    for each in sorted(problems, key=lambda each: not each.blocks):
+        key = each.blocks, each.op_type, each.constraint, each.advice
+        groups.setdefault(key, []).append(each)
+    return list(groups.values())
+
+
+def trial_cells(trial: dict[str, Any]) -> list[str]:
+    """One of tuning's trials as a row: the setting, cycles, traffic, CPU layers and outcome."""
+    numbers = (trial[key] for key in ("estimate", "traffic_kb", "cpu_layers"))
+    return [trial["change"], *("" if x is None else f"{x:,.0f}" for x in numbers), trial["outcome"]]
 
 
 def finite(number: float) -> float | None:

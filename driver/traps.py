@@ -9,8 +9,9 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from ..irgraph.kinds import RESHAPES
 from ..irgraph.names import origin
-from ..irgraph.query import Array, is_constant, is_float, is_op, operands
+from ..irgraph.query import Array, is_constant, is_float, is_op, operand, operands, producer
 from ..verify.inputs import Sample
 from ..verify.interpreter import interpret
 from ..verify.runtime import CannotRun
@@ -18,6 +19,7 @@ from ..verify.runtime import CannotRun
 _STEPS = 255
 # Three bits. Boxes leave the scores beside them 4 steps in a picture of 64 pixels, and none at 640.
 _FEWEST_STEPS = 8
+_MOVERS = (*RESHAPES, "Identity", "Slice", "Split", "Transpose")
 
 Range = tuple[float, float]
 
@@ -27,7 +29,7 @@ class Trap:
     """A Concat whose one INT8 scale leaves one of its inputs almost no steps."""
 
     node: ir.Node
-    narrow: str  # The name of that input.
+    narrow: ir.Value  # That input.
     narrow_range: Range
     joined_range: Range
 
@@ -38,9 +40,22 @@ class Trap:
         share = "less than one" if steps < 1 else f"{steps:.0f}"
         narrow, joined = (f"{a:.3g} to {b:.3g}" for a, b in (self.narrow_range, self.joined_range))
         return (
-            f"it puts {self.narrow} ({narrow}) into a tensor that spans {joined}, so one INT8"
+            f"it puts {self.narrow.name} ({narrow}) into a tensor that spans {joined}, so one INT8"
             f" scale leaves it {share} of {_STEPS} steps"
         )
+
+    @property
+    def start(self) -> ir.Node:
+        """The first node that must stay in floats for the narrow input to survive.
+
+        That is the Concat, or a Sigmoid before it whose results are all faint: the compilers give
+        a Sigmoid steps of 1/510 or 1/255, however little of 0 to 1 the samples reach.
+        """
+        value = self.narrow
+        while mover := producer(value, *_MOVERS):
+            value = operand(mover)
+        is_faint = _STEPS * _width(self.narrow_range) < _FEWEST_STEPS
+        return (producer(value, "Sigmoid") if is_faint else None) or self.node
 
     def warning(self, cure: str) -> str:
         """A note for the report."""
@@ -63,7 +78,7 @@ def find_traps(graph: ir.Graph, samples: Sequence[Sample]) -> list[Trap]:
             joined = min(ranges[v][0] for v in parts), max(ranges[v][1] for v in parts)
             narrow = min(computed, key=lambda value: _width(ranges[value]))
             if _STEPS * _width(ranges[narrow]) < _FEWEST_STEPS * _width(joined):
-                traps.append(Trap(node, str(narrow.name), ranges[narrow], joined))
+                traps.append(Trap(node, narrow, ranges[narrow], joined))
     return traps
 
 

@@ -48,16 +48,18 @@ def nms_detector():
     return unsized(with_tail(tail, ["kept", "boxes"], weights, channels=6), "kept")
 
 
-def boxes_and_scores(box_scale=640.0, after=()):
+def boxes_and_scores(box_scale=640.0, after=(), bias=0.0):
     """A head like YOLO's: four channels of boxes and twelve of scores, joined as "joined"."""
     tail = [
-        node("Sigmoid", ["features"], ["unit"]),
-        node("Split", ["unit", "sizes"], ["fractions", "scores"], axis=1),
+        node("Split", ["features", "sizes"], ["corners", "classes"], axis=1),
+        node("Sigmoid", ["corners"], ["fractions"]),
         node("Mul", ["fractions", "side"], ["boxes"]),
+        node("Add", ["classes", "bias"], ["logits"]),
+        node("Sigmoid", ["logits"], ["scores"]),
         node("Concat", ["boxes", "scores"], ["joined"], "join", axis=1),
         *after,
     ]
-    weights = {"sizes": np.array([4, 12]), "side": np.float32(box_scale)}
+    weights = {"sizes": np.array([4, 12]), "side": np.float32(box_scale), "bias": np.float32(bias)}
     weights |= {"w3": normal(64, 16, 3, 3, seed=3)} if after else {}
     return with_tail(tail, [tail[-1].output[0]], weights)
 

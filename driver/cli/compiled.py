@@ -16,7 +16,9 @@ def print_compilation(compilation: Compilation, console: Console) -> None:
     if c.ok:
         verdict = "its simulator agrees with the original" if c.checked else "NOT CHECKED"
         how = f"{c.toolchain}, {c.precision.upper()}"
-        say(console, f"Wrote {c.artifact} ({how}): {verdict}", "green" if c.checked else "yellow")
+        has_doubts = not c.checked or any(check.detail for check in c.outputs)
+        verdict += ", but see its outputs" * (c.checked and has_doubts)
+        say(console, f"Wrote {c.artifact} ({how}): {verdict}", "yellow" if has_doubts else "green")
     else:
         say(console, str(c.cause), "red")
     for check in c.outputs:

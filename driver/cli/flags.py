@@ -3,22 +3,31 @@
 from __future__ import annotations
 
 import argparse
+import re
 import unicodedata
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 from ...errors import InputError
 from ...frontend.arguments import parse_input_shape, parse_input_value, parse_numbers
 
 _SAME_NAME = """
-    simplify float32 dequantize split_host trust_pickle source factory command data channel_order
+    simplify float32 dequantize split_host tune
+    trust_pickle source factory command data channel_order
 """
-_DEPENDENT = {"max_host_share": "split_host"}
+_DEPENDENT = {"max_host_share": "split_host", "budget": "tune"}
 
 
 def flag(keyword: str) -> str:
     """How the command line spells a keyword."""
     return "--" + keyword.replace("_", "-")
+
+
+def default_output(args: argparse.Namespace, ending: str) -> Path:
+    """Beside the model, and named after it and the target."""
+    model, chip = Path(args.model), re.sub(r"[^\w.-]", "_", args.target.strip().lower())
+    return model.with_name(f"{model.stem}.{chip}{ending}")
 
 
 def _names(texts: Iterable[str]) -> list[str]:
@@ -50,7 +59,7 @@ def keywords(args: argparse.Namespace) -> dict[str, Any]:
     found |= {name: parse_numbers(" ".join(given[name])) for name in ("mean", "std") if given[name]}
     for name, needs in _DEPENDENT.items():
         if given.get(name) is not None:
-            if not given[needs]:
+            if not given.get(needs, True):
                 raise InputError(f"{flag(name)} has no use without {flag(needs)}. Add that.")
             found[name] = given[name]
     return found | {

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import argparse
-import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ...errors import InputError
 from ...files import atomic, require_writable
 from ...frontend.sniff import identify
-from .flags import flag, keywords
+from .flags import default_output, flag, keywords
 
 if TYPE_CHECKING:
     from ..compiling import CompileOptions
@@ -23,8 +22,7 @@ def run(args: argparse.Namespace) -> int:
     """Rewrite, check and write."""
     options, model = keywords(args), Path(args.model)
     identify(model)
-    stem = re.sub(r"[^\w.-]", "_", args.target.strip().lower())
-    output = Path(args.output) if args.output else model.with_name(f"{model.stem}.{stem}.onnx")
+    output = Path(args.output) if args.output else default_output(args, ".onnx")
     reports = [Path(name) for name in args.report]
     for path in reports:
         if path.suffix.lower() not in (".json", ".html"):
@@ -54,6 +52,11 @@ def run(args: argparse.Namespace) -> int:
         from .compiled import print_compilation
 
         print_compilation(compilation, console)
+        if compilation.log and not compilation.ok:
+            say(
+                console,
+                "  `npuopt reduce` with the same model and target finds the nodes at fault.",
+            )
     return result.report.exit_code
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import difflib
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 from ... import __version__
@@ -12,6 +13,7 @@ from .text import printable
 COMMANDS = {
     "check": "list what a target would refuse or run on its CPU; writes nothing",
     "compare": "say whether two models compute the same, and where they part",
+    "reduce": "shrink a failure of the vendor's compiler to the nodes that cause it",
     "targets": "list the targets, or one target's limits with their sources",
     "passes": "list the passes and their rules",
     "toolchain": "install or list the vendors' compilers",
@@ -49,6 +51,8 @@ def make_parser(command: str | None) -> argparse.ArgumentParser:
         parser.add_argument("first", metavar="A")
         parser.add_argument("second", metavar="B")
         _add_inputs(parser)
+    elif command == "reduce":
+        _add_reduce(parser)
     elif command == "toolchain":
         from .toolchain import add_arguments
 
@@ -81,12 +85,31 @@ def _main_parser() -> argparse.ArgumentParser:
     _add_pytorch(parser)
     add = parser.add_argument_group("compiling").add_argument
     add("--compile", action="store_true", help="run the vendor's compiler, then its simulator")
+    _add_build(add)
+    add("--no-simulate", action="store_true", help="compile without checking the result")
+    add("--keep-script", action="store_true", help="leave a folder that repeats the build")
+    add("--tune", action="store_true", help="let the compiler choose among the optional passes")
+    add("--budget", type=float, metavar="SECONDS", help="the time for --tune (default 600)")
+    return parser
+
+
+def _add_reduce(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "Exits 0 with a small model that fails, and 1 if nothing fails."
+    _add_model(parser)
+    add = parser.add_argument
+    add("-o", "--output", metavar="OUT.onnx", help="default: MODEL's stem + .TARGET.reduced.onnx")
+    add("--budget", type=float, metavar="SECONDS", help="the time for the search (default 600)")
+    _add_build(add)
+    _add_inputs(parser)
+    _add_rewriting(parser)
+    _add_host(parser)
+    _add_pytorch(parser)
+
+
+def _add_build(add: Callable[..., object]) -> None:
     add("--quantize", metavar="MODE", help="int8 (calibrates on --data), fp16 or fp32")
     add("--min-cosine", type=float, metavar="X", help="the least for an INT8 output (default 0.9)")
     add("--timeout", type=float, metavar="SECONDS", help="for the compiler, and for the simulator")
-    add("--no-simulate", action="store_true", help="compile without checking the result")
-    add("--keep-script", action="store_true", help="leave a folder that repeats the build")
-    return parser
 
 
 def _add_model(parser: argparse.ArgumentParser) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from rich.console import Console
 
-from ..report import Outline, Problem, Report
+from ..report import Outline, Problem, Report, by_trouble, trial_cells
 from .console import print_table, say
 
 _SHOWN_CAUSES = 4
@@ -48,13 +48,13 @@ def print_report(report: Report, console: Console) -> None:
     print_problems(report.problems, console)
     if report.host is not None:
         _print_host(report.host, report.after, console)
+    if report.tuning is not None:
+        _print_tuning(report.tuning, console)
     _print_verdict(report, console)
 
 
 def _outline(outline: Outline) -> str:
-    size = outline.weight_bytes
-    weights = f"{size / 1e6:.1f} MB" if size >= 1e5 else f"{size / 1e3:.1f} kB"
-    return f"{outline.nodes} nodes, opset {outline.opset}, {weights} of weights"
+    return f"{outline.nodes} nodes, opset {outline.opset}, {outline.weights} of weights"
 
 
 def _changes(before: Outline, after: Outline) -> str:
@@ -67,12 +67,8 @@ def _changes(before: Outline, after: Outline) -> str:
 
 def print_problems(problems: Sequence[Problem], console: Console) -> None:
     """Name the nodes in the way. Those with the same trouble share their lines."""
-    groups: dict[tuple[bool, str, str, str], list[Problem]] = {}
-    for each in sorted(problems, key=lambda each: not each.blocks):
-        groups.setdefault((each.blocks, each.op_type, each.constraint, each.advice), []).append(
-            each
-        )
-    for index, ((blocks, op_type, _, advice), members) in enumerate(groups.items()):
+    for index, members in enumerate(by_trouble(problems)):
+        blocks, op_type, advice = members[0].blocks, members[0].op_type, members[0].advice
         if not blocks and index >= _SHOWN_KINDS:
             say(console, "More run on the CPU: see --report.", "yellow")
             break
@@ -108,6 +104,13 @@ def _print_host(host: dict[str, Any], npu: Outline, console: Console) -> None:
 
 def _ports(shapes: dict[str, list[int] | None]) -> str:
     return ", ".join(f"{name} {shape}" if shape else name for name, shape in shapes.items())
+
+
+def _print_tuning(tuning: dict[str, Any], console: Console) -> None:
+    if tuning["trials"]:
+        heads = ["setting", "estimated cycles", "traffic, KB", "CPU layers", "outcome"]
+        print_table(console, heads, list(map(trial_cells, tuning["trials"])), right=(1, 2, 3))
+    say(console, tuning["summary"], None if tuning["ok"] else "red")
 
 
 def _print_verdict(report: Report, console: Console) -> None:

@@ -9,20 +9,21 @@ from typing import Any
 import onnx_ir as ir
 
 from ...irgraph.names import all_values, origin
+from ...irgraph.query import is_op
+from ...irgraph.regions import Region
+from ...passes.api import Pass, Rule
 from ..job import Draft, Job
 from ..ledger import outline
+from ..plan import Plan
 from ..stages import is_quantised
 from ..traps import Trap, find_traps
 from .split import Split, Splitter
 
 
-def fit(job: Job, draft: Draft, *, quantises: bool = False) -> Split:
-    """The draft as it goes to the NPU: its NPU part with `split_host`, and else all of it."""
-    splits, graph = job.options.split_host, draft.model.graph
-    traps: list[Trap] = []
-    if (splits or quantises) and not is_quantised(graph):
-        job.options.progress("Measuring the ranges of tensors", None)
-        traps = find_traps(graph, job.baseline.samples)
+def fit(job: Job, plan: Plan, *, quantises: bool) -> Split:
+    """Rewrite the model. The NPU gets its part of it with `split_host`, and else all of it."""
+    splits = job.options.split_host
+    draft, traps = _with_traps(job, plan) if splits or quantises else (job.rewrite(plan), [])
     if draft.report.legal and not traps:
         if splits:
             draft.report.notes.append("Everything suits the NPU, so nothing moved to the host.")
@@ -43,6 +44,28 @@ def fit(job: Job, draft: Draft, *, quantises: bool = False) -> Split:
     if quantises:
         split.draft.report.notes += _warnings(splitter, traps)
     return split
+
+
+def _with_traps(job: Job, plan: Plan) -> tuple[Draft, list[Trap]]:
+    """A draft and its traps. A trap that a pass merged into one layer could not be seen or cut."""
+    merged_by: dict[str, str] = {}
+
+    def observe(owner: Pass, rule: Rule, old: Region, new: Region) -> None:
+        if owner.optional and not any(is_op(node, "Concat") for node in new.nodes):
+            merged_by.update({origin(x): owner.name for x in old.nodes if is_op(x, "Concat")})
+
+    draft, samples = job.rewrite(plan, observe), job.baseline.samples
+    if is_quantised(draft.model.graph):
+        return draft, []
+    job.options.progress("Measuring the ranges of tensors", None)
+    at_first = find_traps(job.source.load().graph, samples) if merged_by else []
+    if hiding := {merged_by[name] for x in at_first if (name := origin(x.node)) in merged_by}:
+        passes = tuple(each for each in plan.passes if each.name not in hiding)
+        draft, traps = _with_traps(job, replace(plan, passes=passes))
+        names = ", ".join(sorted(hiding))
+        draft.report.notes.append(f"{names} was left out: it would merge very different ranges.")
+        return draft, traps
+    return draft, find_traps(draft.model.graph, samples)
 
 
 def suggest_split(job: Job, draft: Draft) -> None:

@@ -14,6 +14,7 @@ from ...irgraph.names import origin
 from ...verify.inputs import Sample
 from ...verify.probes import Trace
 from ...verify.runtime import CannotRun
+from ..inexact import collect_ranges
 from ..job import Draft, Job
 from ..ledger import outline
 from ..parts import Parts, live_nodes
@@ -39,6 +40,11 @@ class Split:
     host: dict[str, ir.Model] = field(default_factory=dict)
     npu_share: float = 1.0
     moved: Collection[ir.Node] = ()  # The host's nodes, in the draft that was cut.
+
+    @property
+    def trained_ranges(self) -> dict[str, tuple[float, float]]:
+        """What --dequantize kept of the NPU's part, as a compiler takes it."""
+        return {name: (r.low, r.high) for name, r in collect_ranges(self.draft.model.graph).items()}
 
     def feed(self, sample: Sample) -> Sample:
         """What the NPU's part gets when the whole model gets `sample`. Raises CannotRun."""
@@ -67,7 +73,7 @@ class Splitter:
 
     def is_near_the_end(self, trap: Trap) -> bool:
         """Whether the host can take over from this Concat on."""
-        return self.work.share(self.cutter.descendants([trap.node])) <= _TRAP_SHARE
+        return self.work.share(self.cutter.descendants([trap.start])) <= _TRAP_SHARE
 
     def split(self, traps: Sequence[Trap] = ()) -> Split | None:
         """The best split that leaves the NPU a legal model and its share. None if there is none."""
@@ -77,7 +83,7 @@ class Splitter:
         return self._split([]) if self.blocked else None
 
     def _split(self, traps: Sequence[Trap]) -> Split | None:
-        banned, last = set(self.blocked), {trap.node for trap in traps}
+        banned, last = set(self.blocked), {trap.start for trap in traps}
         cut = self.cutter.cut(banned, last) if last else self.best
         for _ in range(_ROUNDS):
             if not cut.npu or self.host_percent(cut) > self.job.options.max_host_share:

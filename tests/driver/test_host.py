@@ -114,10 +114,10 @@ def test_an_input_that_only_the_tail_reads_skips_the_npu():
 def test_the_npu_part_comes_down_from_the_opset_that_a_host_node_needs(target, opset):
     tail = [
         node("ReduceMean", ["features", "axes"], ["mean"]),
-        node("ScatterND", ["mean", "at", "row"], ["y"], reduction="max"),
+        node("Cast", ["mean"], ["whole"], to=onnx.TensorProto.INT32),
+        node("BitwiseXor", ["whole", "key"], ["y"]),
     ]
-    weights = {"axes": np.array([2, 3]), "at": np.array([[0]]), "row": normal(1, 16, 1, 1)}
-    model = with_tail(tail, ["y"], weights, opset=18)
+    model = with_tail(tail, ["y"], {"axes": np.array([2, 3]), "key": np.int32(5)}, opset=18)
     assert npuopt.optimize(model, target).report.after.opset == 18
 
     result = split(model, target)

@@ -3,7 +3,7 @@
 import numpy as np
 import onnx
 import pytest
-from compiler_graphs import conv, model_of, node, normal, run
+from compiler_graphs import conv, error, model_of, node, normal, run
 from misfit_models import PICTURE, boxes_and_scores, run_chain, with_tail
 
 import npuopt
@@ -63,19 +63,32 @@ def test_a_trap_deep_in_the_model_is_named_and_not_cut():
         assert len(found) == 1 and "--split-host" not in found[0]
 
 
+@pytest.mark.parametrize(("scale", "is_trap"), [(500, True), (2, False)])
+def test_no_pass_merges_a_trap_out_of_sight(scale, is_trap):
+    heads = [conv("features", "wide", "boxes"), conv("features", "narrow", "scores")]
+    tail = [*heads, node("Concat", ["boxes", "scores"], ["y"], axis=1)]
+    weights = {"wide": normal(16, 16, 1, 1) * scale, "narrow": normal(16, 16, 1, 1, seed=1)}
+    model = with_tail(tail, ["y"], weights)
+    result = npuopt.optimize(model, "rk3588", split_host=True, enable=["merge-siblings"])
+    assert (result.post is not None) == is_trap
+    assert any(x.name == "merge-siblings" and x.kept for x in result.report.passes) != is_trap
+
+
 @pytest.mark.vendor
-def test_the_scores_survive_int8_only_with_the_cut(compiler_for, tmp_path):
-    compiler, model, sample = compiler_for("rk3588"), boxes_and_scores(), SAMPLES[0]
+@pytest.mark.parametrize(("bias", "border"), [(0, "scores"), (-12, "logits")])
+def test_the_scores_survive_int8_only_with_the_cut(compiler_for, tmp_path, bias, border):
+    """Faint scores do not even survive a Sigmoid on the NPU, so that moves too."""
+    compiler, model, sample = compiler_for("rk3588"), boxes_and_scores(bias=bias), SAMPLES[0]
     request = Request("int8", calibration=SAMPLES, feeds=[sample])
     scores = run(model, sample)["joined"][:, 4:]
 
     whole = compiler.build(npuopt.optimize(model, "rk3588").model, request=request)
-    assert not whole.outputs[0]["joined"][:, 4:].any() and scores.max() > 0.9
+    assert not whole.outputs[0]["joined"][:, 4:].any() and scores.all()
 
     int8 = {"compile": npuopt.CompileOptions(quantize="int8"), "output": tmp_path / "m.onnx"}
     report = npuopt.optimize(model, "rk3588", split_host=True, data=SAMPLES, **int8).report
     assert report.exit_code == 0 and report.compilation["checked"]
-    assert {check["name"] for check in report.compilation["outputs"]} == {"boxes", "scores"}
+    assert {check["name"] for check in report.compilation["outputs"]} == {"boxes", border}
     part = compiler.build(tmp_path / "m.onnx", request=request).outputs[0]
     joined = run(onnx.load(tmp_path / "m.post.onnx"), part)["joined"]
-    assert np.abs(joined[:, 4:] - scores).max() < 0.03
+    assert error(joined[:, 4:], scores) < 0.03

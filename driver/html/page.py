@@ -1,0 +1,157 @@
+"""The page: the verdict first, then what to do, then what was done."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from importlib.resources import files
+from typing import Any
+
+from ... import __version__
+from ..report import Outline, Problem, Report, by_trouble
+from .compiled import compile_section, tuning_section
+from .markup import Content, Markup, count, figures, folded, section, sizes, table, tag
+from .passes import passes_section
+
+# Even if a name from the model got through unescaped, it could run nothing and fetch nothing.
+_HEAD = Markup(
+    '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
+    '<meta http-equiv="Content-Security-Policy"'
+    " content=\"default-src 'none'; style-src 'unsafe-inline'\">"
+)
+_NAMED = 6
+
+
+def render(report: Report) -> str:
+    """The report as one HTML file."""
+    sections = {
+        "What remains": ("remains", _remains(report)),
+        "Host": ("host", report.host and _host(report.host, report.after)),
+        "Compiled model": ("compiled", report.compilation and compile_section(report.compilation)),
+        "Tuning": ("tuning", report.tuning and tuning_section(report.tuning)),
+        "Rewrites": ("rewrites", passes_section(report.passes)),
+        "Model": ("model", _model(report)),
+    }
+    shown = {title: (name, part) for title, (name, part) in sections.items() if part}
+    links = tag("nav", (tag("a", title, href=f"#{name}") for title, (name, _) in shown.items()))
+    style = Markup(files(__package__).joinpath("style.css").read_text(encoding="utf-8"))
+    head = tag(
+        "head", _HEAD, tag("title", f"{report.model} for {report.target}"), tag("style", style)
+    )
+    footer = tag("footer", f"npuopt {__version__}. Checks sample inputs: they are no proof.")
+    main = tag("main", _header(report), links, (part for _, part in shown.values()), footer)
+    return f"<!DOCTYPE html>\n{tag('html', head, tag('body', main), lang='en')}\n"
+
+
+def _verdict(report: Report) -> tuple[str, str]:
+    """The tone, and the headline."""
+    done, target = report.compilation, report.target
+    if not report.legal:
+        nodes = count(len({problem.node for problem in report.blockers}), "node")
+        return "bad", f"Not legal for {target}: {nodes} in the way"
+    if done and not done["ok"]:
+        return "bad", f"Legal for {target}, but there is no compiled file"
+    if report.tuning and not report.tuning["ok"]:
+        return "bad", f"Legal for {target}, but tuning failed"
+    if report.check.verdict != "verified":
+        return "warn", f"Legal for {target}, but not checked as a whole"
+    if done and not done["checked"]:
+        return "warn", f"Compiled for {target}, but the simulator did not confirm it"
+    if done and any(check["detail"] for check in done["outputs"]):
+        return "warn", f"Compiled for {target}, but an output loses detail"
+    if done:
+        return "good", f"Compiled for {target}, and the simulator agrees"
+    return "good", f"Legal for {target}{' after a split' * report.is_split}, and checked"
+
+
+def _header(report: Report) -> Markup:
+    (tone, headline), check = _verdict(report), report.check
+    before, after = report.before, report.after
+    if check.verdict == "verified":
+        whole = "The chain of parts" if report.is_split else "The rewritten model"
+        inputs = f"{check.samples} {'of your' if check.real_data else 'random'} samples"
+        detail = f"{whole} matches the original on {inputs}."
+        error = f"{check.error:.1e}" if check.error else "0"
+    else:
+        detail, error = f"It was not compared with the original: {check.detail}.", "not known"
+    verdict = tag(
+        f"div.verdict.{tone}",
+        tag("p.subject", tag("code", report.model), f" \u00b7 exit code {report.exit_code}"),
+        tag("h1", headline),
+        tag("p", detail),
+    )
+    kept = sum(len(each.kept) for each in report.passes)
+    cards = figures(
+        ("Error of the whole", error, f"tolerance {check.tolerance:.0e}"),
+        ("Rewrites kept", f"{kept:,}", f"of {len(report.rewrites):,} checked"),
+        (
+            "Nodes on the NPU" if report.is_split else "Nodes",
+            f"{after.nodes:,}",
+            f"were {before.nodes:,}",
+        ),
+        ("Opset", str(after.opset), f"was {before.opset}"),
+        ("Weights", after.weights, f"were {before.weights}"),
+    )
+    warnings = [note for note in report.notes if note.startswith("Warning")]
+    return tag("header", verdict, [tag("p.note.warn", note) for note in warnings], cards)
+
+
+def _remains(report: Report) -> Markup | None:
+    cards = [_trouble(members) for members in by_trouble(report.problems)]
+    return section("remains", "What remains", cards) if cards else None
+
+
+def _trouble(members: Sequence[Problem]) -> Markup:
+    first = members[0]
+    label = {"fault": "compiler fault", "cpu": "runs on the CPU"}.get(first.severity, "refused")
+    tone = "bad" if first.blocks else "warn"
+
+    def listed(problems: Sequence[Problem]) -> Markup:
+        return table(["Node", "Why"], ([tag("code", x.node), f"{x.reason}."] for x in problems))
+
+    rest = members[_NAMED:]
+    return tag(
+        "article.card",
+        tag("h3", first.op_type, tag(f"span.badge.{tone}", label)),
+        listed(members[:_NAMED]),
+        folded(count(len(rest), "more node"), listed(rest)) if rest else None,
+        tag("p.note", tag("b", "What to do: "), first.advice) if first.advice else None,
+    )
+
+
+def _host(host: Mapping[str, Any], npu: Outline) -> Markup:
+    content: list[Content] = [tag("p", host["summary"])]
+    if host["choices"]:
+        content.append(tag("ol.card", (tag("li", choice) for choice in host["choices"])))
+    if host["split"]:
+        parts = {name: Outline(**part) for name, part in host["parts"].items()} | {"npu": npu}
+        titles = {"pre": "Host, before", "npu": "NPU", "post": "Host, after"}
+        steps = (_interface(title, parts[name]) for name, title in titles.items() if name in parts)
+        causes = ([tag("code", x["node"]), x["op_type"], f"{x['reason']}."] for x in host["causes"])
+        content.append(tag("div.columns", steps))
+        content.append(tag("div.card", table(["Moved", "Operator", "Why"], causes)))
+    return section("host", "Host", content)
+
+
+def _interface(title: str, outline: Outline) -> Markup:
+    ports = (("Takes", outline.inputs), ("Gives", outline.outputs))
+    tables = (
+        table([role, "Shape"], ([tag("code", k), sizes(v)] for k, v in shapes.items()), (1,))
+        for role, shapes in ports
+    )
+    badge = tag("span.badge", f"{count(outline.nodes, 'node')}, opset {outline.opset}")
+    return tag("article.card", tag("h3", title, badge), tables)
+
+
+def _model(report: Report) -> Markup:
+    old, new = report.before.operators, report.after.operators
+    pairs = {op: (old.get(op, 0), new.get(op, 0)) for op in new | old}
+    rows = (
+        [op, f"{a:,}", tag("span" if a == b else "b", f"{b:,}")] for op, (a, b) in pairs.items()
+    )
+    counts = table(
+        ["Operator", "Before", "On the NPU" if report.is_split else "After"], rows, (1, 2)
+    )
+    notes = [tag("p.note", note) for note in report.notes if not note.startswith("Warning")]
+    written = tag("article.card", table(["Written"], ([tag("code", x)] for x in report.files)))
+    left = tag("div", _interface("Result", report.after), written if report.files else None)
+    return section("model", "Model", notes, tag("div.columns", left, tag("div.card", counts)))

@@ -1,0 +1,70 @@
+"""The reduced model, and a folder that a vendor can run without npuopt."""
+
+from __future__ import annotations
+
+import shutil
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ...codegen import get_toolchain, write_build_folder
+from ...codegen.folder import require_replaceable
+from ...errors import InputError
+from ...files import publish, require_writable, staging
+from ...targets import Target
+from ..cli.text import printable
+from .trials import Outcome
+
+if TYPE_CHECKING:
+    from .reduction import Reduction
+
+
+def require_room(path: Path, keep: tuple[Path, ...]) -> None:
+    """Fail before the search if its results could not be written, or would replace an input."""
+    require_writable(path, keep=keep)
+    folder = path.with_suffix(".build")
+    if folder == path:
+        raise InputError(f"-o names the ONNX file, so give {path.with_suffix('.onnx')}.")
+    if any(file.resolve().is_relative_to(folder.resolve()) for file in keep):
+        raise InputError(f"{folder} holds an input, and would be replaced. Choose another -o.")
+    require_replaceable(folder)
+
+
+def privacy(found: Reduction) -> str:
+    """What of the user's own the files hold."""
+    if found.random_inputs:
+        return "Its weights and float inputs are random."
+    if found.random_weights:
+        return "Its weights are random. Its inputs are activations of the original model."
+    return "It holds weights and activations of the original model."
+
+
+def write_bug_report(found: Reduction, best: Outcome, target: Target, path: Path) -> list[str]:
+    """Write `path` and the folder beside it. Returns both."""
+    folder = path.with_suffix(".build")
+    with staging(path) as drafts:
+        file, draft = drafts / path.name, drafts / folder.name
+        file.write_bytes(best.proto.SerializeToString())
+        write_build_folder(best.proto, draft, target, best.request)
+        shutil.copyfile(best.log, draft / "vendor.log")
+        (draft / "README.txt").write_text(_readme(found, best, target), encoding="utf-8")
+        publish(draft, folder)
+        publish(file, path)
+    return [str(path), str(folder)]
+
+
+def _readme(found: Reduction, best: Outcome, target: Target) -> str:
+    steps = ["To repeat it, run `python build.py` where the toolchain is installed."]
+    if best.request.feeds:
+        steps.append("It prints the simulator's error against onnxruntime's outputs in test/.")
+    lines = [
+        f"{get_toolchain(target.toolchain).title}, {target.name}, {best.request.precision}",
+        "",
+        found.cause,
+        "",
+        f"model.onnx has these nodes. {privacy(found)}",
+        *(f"  {op_type}  {name}" for name, op_type in found.nodes),
+        "",
+        *steps,
+        "vendor.log is the log of one such run.",
+    ]
+    return "".join(f"{printable(line)}\n" for line in lines)

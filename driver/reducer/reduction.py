@@ -1,0 +1,156 @@
+"""The search: from a model that the vendor's compiler fails on to a few nodes that do the same."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+
+from ...codegen import Compiler
+from ...codegen.request import DEFAULT_TIMEOUT, choose_precision
+from ...errors import InputError, ToolchainError
+from ...frontend.source import ModelLike
+from ...irgraph.names import origin
+from ...targets import Target
+from ..budget import Budget, OutOfTime
+from ..compiling import CompileOptions, check_settings
+from ..host.fit import fit
+from ..job import Job
+from ..judging import DEFAULT_MIN_COSINE
+from ..options import Options, PathLike, Progress
+from ..plan import make_plan
+from ..stages import is_quantised
+from .bug_report import require_room, write_bug_report
+from .cases import Case, Cases
+from .shrink import shrink
+from .trials import Outcome, Trials
+
+_MOST_RESERVED = 0.2  # Of the budget, for trying random weights at the end.
+
+
+@dataclass(frozen=True)
+class Reduction:
+    """The answer of `reduce`. If nothing failed, it has no model and no nodes."""
+
+    toolchain: str
+    cause: str  # How the vendor fails. If it does not: why its results were not checked, or "".
+    builds: int
+    nodes_before: int
+    model: onnx.ModelProto | None = None
+    nodes: list[tuple[str, str]] = field(default_factory=list)  # The user's names, and operators.
+    minimal: bool = False  # No single node can go. False if the budget ended first.
+    random_weights: bool = False
+    random_inputs: bool = False
+    files: list[str] = field(default_factory=list)
+
+
+def reduce(
+    model: ModelLike,
+    target: str | Target,
+    *,
+    output: PathLike | None = None,
+    quantize: str | None = None,
+    min_cosine: float = DEFAULT_MIN_COSINE,
+    timeout: float = DEFAULT_TIMEOUT,
+    **options: Any,
+) -> Reduction:
+    """Rewrite a model as `optimize` does, then shrink it while the vendor fails in the same way.
+
+    With `output`, the small model is written there, and beside it a folder for a bug report. The
+    other keywords are those of `optimize`, `budget` among them. Raises ToolchainError if the
+    toolchain is missing, or the budget ends before the whole model has been built once.
+    """
+    settings = Options(**options)
+    plan = make_plan(target, settings)
+    check_settings(CompileOptions(min_cosine=min_cosine, timeout=timeout))
+    choose_precision(plan.target, quantize, have_data=True, have_ranges=False, quantized=False)
+    path = None if output is None else Path(output)
+    inputs = (Path(model),) if isinstance(model, str | os.PathLike) else ()
+    if path is not None:
+        require_room(path, keep=inputs)
+    with (
+        Compiler(plan.target) as compiler,
+        tempfile.TemporaryDirectory(prefix="npuopt-") as scratch,
+    ):
+        job = Job(model, settings, Path(scratch))
+        split = fit(job, plan, quantises=(quantize or plan.target.precisions[0]) == "int8")
+        quantised = is_quantised(split.draft.model.graph)
+        precision = choose_precision(
+            plan.target, quantize, have_data=True, have_ranges=False, quantized=quantised
+        )
+        cases = Cases(split.draft.model, split.feed(job.baseline.samples[0]))
+        budget = Budget(settings.budget)
+        trials = Trials(compiler, budget, precision, min_cosine, timeout)
+        search = _Search(cases, trials, budget, settings.progress)
+        found = search.run(compiler.toolchain.title)
+        if path is not None and found.model is not None:
+            require_room(path, keep=(*inputs, *job.source.weight_files))
+            found.files.extend(write_bug_report(found, search.best, plan.target, path))
+    return found
+
+
+class _Search:
+    """`best` is always the smallest case known to fail as the whole model does."""
+
+    def __init__(self, cases: Cases, trials: Trials, budget: Budget, progress: Progress) -> None:
+        self._cases, self._trials, self._budget, self._progress = cases, trials, budget, progress
+        self._nodes = cases.nodes
+        self.best = self._whole()
+        self._signature = self.best.signature or ""
+
+    def _whole(self) -> Outcome:
+        case = self._cases.of(self._nodes) if self._nodes else None
+        if case is None:
+            raise InputError("There is nothing to compile: no tensor is computed from an input.")
+        self._progress(f"Compiling all {len(self._nodes)} nodes", None)
+        try:
+            return self._trials.run(case, simulate=True)
+        except OutOfTime:
+            raise ToolchainError(
+                f"The budget of {self._budget.seconds:g} s ended before the whole model was built"
+                " and simulated once. Raise --budget. If the compiler hangs, give a --timeout well"
+                " below the budget, and the hang is what gets reduced."
+            ) from None
+
+    def run(self, toolchain: str) -> Reduction:
+        total = len(self._nodes)
+        if not self._signature:
+            return Reduction(toolchain, self.best.cause, self._trials.count, total)
+        minimal = weights = inputs = False
+        with suppress(OutOfTime):
+            shrink(self._nodes, self._fails)
+            minimal = True
+        with suppress(OutOfTime):
+            self._progress("Trying random weights", None)
+            real = self.best.case
+            inputs = self._keep(real.with_random_weights(and_inputs=True))
+            weights = inputs or self._keep(real.with_random_weights(and_inputs=False))
+        nodes = [(origin(node), node.op_type) for node in self._nodes]
+        cause, builds, model = self.best.cause, self._trials.count, self.best.proto
+        return Reduction(toolchain, cause, builds, total, model, nodes, minimal, weights, inputs)
+
+    def _fails(self, nodes: list[ir.Node]) -> bool:
+        self._progress(f"{len(self._nodes)} nodes fail; trying {len(nodes)}", None)
+        reserve = min(2 * self.best.seconds, _MOST_RESERVED * self._budget.seconds)
+        case = self._cases.of(nodes)
+        if case is None or not self._keep(case, reserve):
+            return False
+        self._nodes = nodes
+        return True
+
+    def _keep(self, case: Case, reserve: float = 0) -> bool:
+        """Make the case the best one, if it fails in the same way."""
+        simulate = not self._signature.startswith("compile")
+        try:
+            outcome = self._trials.run(case, simulate=simulate, reserve=reserve)
+        except InputError:  # No compiler takes this part as a model: a lone Identity, say.
+            return False
+        if outcome.signature == self._signature:
+            self.best = outcome
+        return self.best is outcome

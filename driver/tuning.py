@@ -1,0 +1,189 @@
+"""--tune: letting the installed compiler decide which optional passes this model gets."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from ..codegen import Compiler, Estimate, Request
+from ..errors import CheckError, NpuoptError
+from ..irgraph.store import to_proto
+from ..passes.api import Pass
+from ..passes.catalog import PASSES
+from ..passes.simplify import NARROW_FLOAT64
+from .budget import Budget, OutOfTime
+from .host.fit import fit
+from .host.split import Split
+from .job import Job
+from .plan import make_plan
+from .plugins import load_extensions
+from .stages import is_quantised
+
+LEAST_GAIN = 0.01  # Less is not worth leaving the measured defaults for.
+MOST_TRAFFIC = 1.1  # Times the default's. Work moved into layers that cost no cycles shows here.
+KEPT = "kept"
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One setting that the compiler was asked about."""
+
+    change: str
+    outcome: str
+    estimate: int | None = None
+    traffic_kb: float | None = None
+    cpu_layers: int | None = None
+
+
+@dataclass
+class _Best:
+    split: Split
+    estimate: Estimate | None
+    flipped: frozenset[str] = frozenset()
+
+
+def objection(new: Estimate, best: Estimate, default: Estimate) -> str | None:
+    """Why `new` is no improvement on `best`, or None if it is one."""
+    if len(new.cpu_layers) > len(best.cpu_layers):
+        return "more layers on the CPU"
+    if len(new.dynamic_layers) > len(best.dynamic_layers):
+        return "more layers that the estimate omits"
+    if new.total >= best.total * (1 - LEAST_GAIN):
+        return "slower" if new.total > best.total else "no gain"
+    if new.traffic_kb > default.traffic_kb * MOST_TRAFFIC:
+        return "too much more traffic"
+    return None
+
+
+def tune(job: Job, first: Split, precision: str) -> Split:
+    """The best draft that the budget finds, with `report.tuning` filled in.
+
+    `first` is the draft with the user's own flags.
+    """
+    if not first.draft.report.legal:
+        first.draft.report.notes.append("It was not tuned, since it is not legal.")
+        return first
+    tuner = _Tuner(job, first, precision)
+    failure, finished = "", False
+    try:
+        with Compiler(first.draft.plan.target) as compiler, suppress(OutOfTime):
+            tuner.search(compiler)
+            finished = True
+    except NpuoptError as error:
+        failure = str(error)
+    tuner.best.split.draft.report.tuning = tuner.record(failure, finished)
+    return tuner.best.split
+
+
+class _Tuner:
+    """Flips one pass at a time and keeps each gain, until a whole round gains nothing."""
+
+    def __init__(self, job: Job, first: Split, precision: str) -> None:
+        self._job, self._precision = job, precision
+        self._target, self._budget = first.draft.plan.target, Budget(job.options.budget)
+        self._on = {each.name for each in first.draft.plan.passes}
+        self._built: set[bytes] = set()
+        self._default: Estimate | None = None
+        self.best = _Best(first, None)
+        self.trials: list[Trial] = []
+
+    def _candidates(self) -> list[str]:
+        """Not the passes that the user decided on, and never one that changes the results."""
+        options = self._job.options
+        decided = {_spelling(name) for name in (*options.skip, *options.enable)}
+        passes: Sequence[Pass] = (*load_extensions(options.plugins, options.rules).passes, *PASSES)
+        optional = [each.name for each in passes if each.optional and each is not NARROW_FLOAT64]
+        return [name for name in optional if _spelling(name) not in decided]
+
+    def search(self, compiler: Compiler) -> None:
+        self._try(compiler, self.best, "defaults")
+        names, tried = self._candidates(), {self.best.flipped}
+        while fresh := [name for name in names if self.best.flipped ^ {name} not in tried]:
+            for name in fresh:
+                flipped = self.best.flipped ^ {name}
+                tried.add(flipped)
+                turns_on = (name in self._on) != (name in flipped)
+                if turns_on or self._did_something(name):
+                    self._flip(compiler, flipped, f"{'with' if turns_on else 'without'} {name}")
+
+    def _did_something(self, name: str) -> bool:
+        return any(each.name == name and each.kept for each in self.best.split.draft.report.passes)
+
+    def _flip(self, compiler: Compiler, flipped: frozenset[str], change: str) -> None:
+        self._budget.left()
+        options, (skip, enable) = self._job.options, self._flags(flipped)
+        options = replace(options, skip=[*options.skip, *skip], enable=[*options.enable, *enable])
+        plan = make_plan(self._target, replace(options, limits={}))  # The target has them already.
+        try:
+            split = fit(self._job, plan, quantises=self._precision == "int8")
+        except CheckError as error:
+            self.trials.append(Trial(change, str(error)))
+            return
+        if split.draft.report.legal:
+            self._try(compiler, _Best(split, None, flipped), change)
+        else:
+            self.trials.append(Trial(change, "not legal"))
+
+    def _flags(self, flipped: frozenset[str]) -> tuple[list[str], list[str]]:
+        return sorted(flipped & self._on), sorted(flipped - self._on)
+
+    def _try(self, compiler: Compiler, new: _Best, change: str) -> None:
+        model = new.split.draft.model
+        proto = to_proto(model)
+        digest = hashlib.sha256(proto.SerializeToString()).digest()
+        if digest in self._built:
+            return
+        self._built.add(digest)
+        self._job.options.progress(f"Tuning: {change}", self._budget.spent / self._budget.seconds)
+        # An estimate does not depend on the scales, so one sample is calibration enough.
+        precision = "int8" if is_quantised(model.graph) else self._precision
+        samples = [new.split.feed(self._job.baseline.samples[0])] if precision == "int8" else []
+        request = Request(
+            precision, samples, ranges=new.split.trained_ranges, timeout=self._budget.left()
+        )
+        build = compiler.build(proto, request=request)
+        if not build.ok or build.estimate is None:
+            self._budget.left()
+            self.trials.append(Trial(change, build.cause or "the compiler gives no estimate"))
+            return
+        estimate, best = build.estimate, self.best.estimate
+        self._default = self._default or estimate
+        outcome = (best and objection(estimate, best, self._default)) or KEPT
+        figures = estimate.total, estimate.traffic_kb, len(estimate.cpu_layers)
+        self.trials.append(Trial(change, outcome, *figures))
+        if outcome == KEPT:
+            self.best = replace(new, estimate=estimate)
+
+    def record(self, failure: str, finished: bool) -> dict[str, Any]:
+        skip, enable = self._flags(self.best.flipped)
+        pairs = (("--skip", skip), ("--enable", enable))
+        flags = " ".join(f"{flag} {','.join(names)}" for flag, names in pairs if names)
+        best, first = self.best.estimate, self.trials[0] if self.trials else None
+        if first and not best and not failure:
+            failure = f"No setting gave an estimate: {first.outcome}."
+        if failure:
+            summary = f"Tuning failed. {failure}"
+        elif best and first and flags:
+            was = "the defaults fail" if first.estimate is None else f"was {first.estimate:,}"
+            summary = f"Tuned: the estimate is {best.total:,} {best.unit} ({was})."
+            summary += f" To repeat it without tuning, pass: {flags}"
+        else:
+            summary = "Tuning found nothing better than the defaults."
+        if not finished and not failure:
+            summary = f"The budget ended before every setting was tried. {summary}"
+        return {
+            "ok": not failure,
+            "finished": finished,
+            "summary": summary,
+            "skip": skip,
+            "enable": enable,
+            "flags": flags,
+            "trials": [asdict(trial) for trial in self.trials],
+        }
+
+
+def _spelling(name: str) -> str:
+    return name.strip().lower().replace("_", "-")
