@@ -78,7 +78,7 @@ def fix_input_shapes(graph: ir.Graph, shapes: GivenShapes) -> list[str]:
     notes: list[str] = []
     symbols: dict[str, int] = {}
     for value, sizes in _assign(graph, shapes).items():
-        if any(size < 1 for size in sizes):
+        if any(size < 1 for size in sizes) and tuple(sizes) != static_shape(value):
             raise InputError(
                 f"The shape {list(sizes)} of {value.name!r} needs sizes of at least 1."
             )

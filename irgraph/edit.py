@@ -12,7 +12,7 @@ from .query import inner_nodes, is_constant, is_op, reads, static_shape, subgrap
 from .regions import Proposal, Region, ancestors, place_of
 
 # Facts about a tensor that hold for whatever replaces it.
-INHERITED = ("range", "sample")
+INHERITED = ("range", "sample", "holds", "declared")
 
 
 def detach(nodes: Iterable[ir.Node]) -> None:

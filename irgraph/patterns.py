@@ -53,7 +53,7 @@ def gelu_around(erf: ir.Node | None) -> Gelu | None:
     """The Gelu that this Erf is a part of."""
     if erf is None or not is_op(erf, "Erf") or not used_once(erf.inputs[0]):
         return None
-    inner, add = producer(erf.inputs[0], "Div", "Mul"), sole_reader(erf.outputs[0], "Add")
+    inner, add = producer(erf.inputs[0], "Div", "Mul"), sole_reader(erf.outputs[0], "Add", "Sum")
     if inner is None or add is None or with_scalar(add, 1) is None:
         return None
     if inner.op_type == "Div":
@@ -71,7 +71,7 @@ def gelu_around(erf: ir.Node | None) -> Gelu | None:
         return None
     last = other_operand(second, first.outputs[0])
     if factor is x and _is_about(last, 0.5):
-        return Gelu(x, (inner, erf, add, first, second), inner.op_type == "Div")
+        return Gelu(x, (inner, erf, add, first, second), is_op(inner, "Div") and is_op(add, "Add"))
     if last is x and _is_about(factor, 0.5):
         return Gelu(x, (inner, erf, add, first, second), False)
     return None

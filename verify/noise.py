@@ -5,14 +5,14 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from ..irgraph.kinds import SETTINGS, operators
+from ..irgraph.kinds import RECURRENT, SETTINGS, operators
 from ..irgraph.query import Array, is_op, readers
 from .interpreter import Disturb
 
 # About eight units in the last place of a float32, and one of a float16.
 _JITTER = {2: 1e-3, 4: 1e-6, 8: 1e-6}
 # Runtimes compute these by way of 1 + something, so their error does not shrink with the result.
-_ABSOLUTE = operators("""
+_ABSOLUTE = RECURRENT | operators("""
     Sigmoid Tanh Erf Softplus Elu Selu Celu HardSigmoid LogSoftmax Gelu Mish Swish HardSwish
     Sin Cos Log ReduceLogSum ReduceLogSumExp
 """)

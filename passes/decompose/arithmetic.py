@@ -22,6 +22,7 @@ from ...irgraph.query import (
 )
 from ...targets.target import OPERATOR
 from ..api import Builder, Replacement, rule
+from .finiteness import Holds, holds
 from .selection import broadcast
 
 _LARGEST_CHAIN = 64
@@ -50,7 +51,9 @@ def extreme_as_reduction(node: ir.Node, new: Builder) -> Replacement:
     values, sizes = operands(node), shape(node.outputs[0])
     if len(values) == 2 and is_float(values[0]):
         for x, other in (values, values[::-1]):
-            if (bound := scalar(other)) is not None and rank(other) <= rank(x):
+            # With no lower bound, a Clip turns a mask's -inf into the lowest finite number.
+            is_safe = node.op_type == "Max" or holds(x) is Holds.FINITE
+            if is_safe and (bound := scalar(other)) is not None and rank(other) <= rank(x):
                 return new.op("Clip", x, **{"min" if node.op_type == "Max" else "max": bound})
     plane = (1, 1, math.prod(sizes[:-1]), math.prod(sizes[-1:]))
     planes = [new.reshape(broadcast(value, sizes, new), plane) for value in values]
@@ -73,6 +76,7 @@ def multiply_by_reciprocal(node: ir.Node, new: Builder) -> Replacement:
     top, bottom = operands(node)
     require(is_float(top), "it divides integers")
     if not is_constant(bottom):
+        require(new.target.supports("Reciprocal"), "the target has no Reciprocal either")
         return new.op("Mul", top, new.op("Reciprocal", bottom))
     with np.errstate(divide="ignore"):
         return new.op("Mul", top, np.asarray(1 / constant(bottom).astype(np.float64)))

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from ...irgraph.edit import detach
 from ...irgraph.inline import function_body, inline
-from ...irgraph.kinds import QUANTISERS, RANDOM
+from ...irgraph.kinds import COMPARISONS, QUANTISERS, RANDOM
 from ...irgraph.query import Declined, operands, require, static_shape
 from ...targets.target import OPERATOR
 from ...verify.runtime import newest_opset
@@ -36,7 +36,9 @@ def _definition(node: ir.Node, new: Builder) -> tuple[ir.Graph | None, Sequence[
 @rule(mends=OPERATOR)
 def expand_definition(node: ir.Node, new: Builder) -> Replacement:
     """Replace an operator that the target lacks by its function body in the ONNX standard."""
-    body, inputs = (None, ()) if node.domain else _definition(node, new)
+    if node.domain or node.op_type in COMPARISONS:  # Those are defined by other comparisons.
+        return None
+    body, inputs = _definition(node, new)
     if body is None or any(inner.op_type in _NO_GAIN for inner in body):
         return None
     require(all(static_shape(v) is not None for v in operands(node)), "its shapes are not fixed")

@@ -21,7 +21,7 @@ class Holds(IntEnum):
     NAN = 2
 
 
-_KEY = "holds"
+_KEY = "holds"  # A tensor hands it on to whatever replaces it.
 _WEIGHTED = RECURRENT | operators("Conv ConvTranspose Gemm MatMul")
 _PASSES_ON = RESHAPES | operators("""
     Abs Add AveragePool Cast Ceil Celu Clip Concat DepthToSpace Elu Expand Floor Gather Gelu

@@ -10,7 +10,6 @@ import onnx_ir as ir
 from ...irgraph.kinds import COMPARISONS, RESHAPES
 from ...irgraph.query import (
     Array,
-    Declined,
     Shape,
     argument,
     constant,
@@ -167,8 +166,7 @@ def select_by_computed_mask(node: ir.Node, new: Builder) -> Replacement:
     if is_constant(mask):
         return None
     require(dtype(x) in (np.float32, np.int32, np.int64), "it selects neither floats nor integers")
-    if Holds.NAN in (holds(x), holds(y)):
-        raise Declined("the branch that it drops may be NaN")
+    require(holds(node.outputs[0]) < Holds.NAN, "the branch that it drops may be NaN")
     yes = indicator(mask, new)
     no = _flip(yes, new)
     kept, dropped = _masked(x, yes, no, new), _masked(y, no, yes, new)

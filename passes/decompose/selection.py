@@ -69,14 +69,16 @@ class Routing:
     index: Array
     fill: Array  # Broadcasts to the result.
 
-    def blocks(self) -> tuple[int, int]:
-        """The most leading and trailing elements over which the routing merely repeats."""
+    def varying_axes(self) -> range:
+        """The axes along which the routing varies. Along the others it merely repeats."""
         sizes, counts = self.which.shape, [math.prod(shape(x)) for x in self.sources]
-        cuts = range(len(sizes), -1, -1)
-        outer = next(n for n in (math.prod(sizes[:i]) for i in cuts) if self._repeats(n, counts))
-        row = self.which.size // outer
-        inners = (math.prod(sizes[i:]) for i in reversed(cuts))
-        return outer, next(n for n in inners if n <= row and self._is_whole(n, outer, counts))
+        cuts = range(len(sizes))
+        start = next(i for i in reversed(cuts) if self._repeats(math.prod(sizes[:i]), counts))
+        outer = math.prod(sizes[:start])
+        last = next(
+            i for i in cuts[start:] if self._is_whole(math.prod(sizes[i + 1 :]), outer, counts)
+        )
+        return range(start, last + 1)
 
     def _repeats(self, outer: int, counts: list[int]) -> bool:
         which, index = self.which.reshape(outer, -1), self.index.reshape(outer, -1)
@@ -98,28 +100,30 @@ class Routing:
 
 def route(routing: Routing, new: Builder) -> ir.Value:
     """Build the result that `routing` describes. Values move untouched, NaN and infinity too."""
-    sizes, (outer, inner) = routing.which.shape, routing.blocks()
+    sizes, varying = routing.which.shape, routing.varying_axes()
+    axis, before, after = varying.start, sizes[: varying.start], sizes[varying.stop :]
+    outer, inner = math.prod(before), math.prod(after)
     which = routing.which.reshape(outer, -1, inner)[0, :, 0]
     index = routing.index.reshape(outer, -1, inner)[0, :, 0] // inner
     fill = np.broadcast_to(routing.fill, sizes).astype(dtype(routing.sources[0]), copy=False)
-    fill = fill.reshape(outer, -1, inner)
+    fill = fill.reshape(*before, -1, *after)
     views = [
-        new.reshape(x, (outer, math.prod(shape(x)) // (outer * inner), inner))
+        new.reshape(x, (*before, math.prod(shape(x)) // (outer * inner), *after))
         for x in routing.sources
     ]
     edges = [0, *(np.flatnonzero(np.diff(which)) + 1), len(which)]
     if len(edges) <= MOST_RUNS + 1:
         parts = [
-            broadcast(fill[:, start:stop], (outer, stop - start, inner), new)
+            broadcast(fill.take(range(start, stop), axis), (*before, stop - start, *after), new)
             if which[start] == FILL
-            else take(views[which[start]], 1, index[start:stop], new)
-            for start, stop in pairwise(edges)
+            else take(views[which[start]], axis, index[start:stop], new)
+            for start, stop in pairwise(map(int, edges))
         ]
-        return new.reshape(new.concat(parts, 1), sizes)
+        return new.reshape(new.concat(parts, axis), sizes)
     if (is_filled := which == FILL).any():
-        needed = fill[:, is_filled]
-        needed = needed[:, :1] if (needed == needed[:, :1]).all() else needed
-        index = np.where(is_filled, (np.cumsum(is_filled) - 1) % needed.shape[1], index)
+        needed = fill.compress(is_filled, axis)
+        needed = first if (needed == (first := needed.take([0], axis))).all() else needed
+        index = np.where(is_filled, (np.cumsum(is_filled) - 1) % needed.shape[axis], index)
         views.append(broadcast(needed, needed.shape, new))
-    offsets = np.cumsum([0, *(shape(view)[1] for view in views[:-1])])
-    return new.reshape(take(new.concat(views, 1), 1, index + offsets[which], new), sizes)
+    offsets = np.cumsum([0, *(shape(view)[axis] for view in views[:-1])])
+    return new.reshape(take(new.concat(views, axis), axis, index + offsets[which], new), sizes)
