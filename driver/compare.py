@@ -14,7 +14,7 @@ import onnx_ir as ir
 from ..frontend.interface import describe
 from ..frontend.source import ModelLike, Source
 from ..irgraph.names import origin
-from ..irgraph.query import Array, static_shape
+from ..irgraph.query import Array, Shape, static_shape
 from ..verify.interpreter import Disturb
 from ..verify.metric import difference
 from ..verify.models import Runnable
@@ -80,10 +80,19 @@ def _load_alike(*sources: Source) -> list[ir.Model]:
         if all(name is not None for name, _ in shapes):
             for name in own.keys() & others.keys() - dict(shapes).keys():
                 sizes = static_shape(others[name])
-                if sizes and min(sizes) > 0 and min(static_shape(own[name]) or (-1,)) < 0:
+                is_open = min(static_shape(own[name]) or (-1,)) < 0
+                if sizes and min(sizes) > 0 and is_open and _fits(own[name].shape, sizes):
                     shapes.append((name, sizes))
         source.input_shapes = shapes
     return [source.load() for source in sources]
+
+
+def _fits(declared: ir.Shape | None, sizes: Shape) -> bool:
+    """Whether the sizes fill in the declared shape, and change none that it fixes."""
+    if declared is None:
+        return True
+    fixed = [(a, b) for a, b in zip(declared.dims, sizes) if isinstance(a, int) and a >= 0]
+    return len(declared) == len(sizes) and all(a == b for a, b in fixed)
 
 
 def _interface_mismatch(old: ir.Graph, new: ir.Graph) -> str:

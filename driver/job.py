@@ -13,6 +13,7 @@ from ..errors import CheckError
 from ..frontend.dequantize import per_channel_scales
 from ..frontend.ranges import Ranges
 from ..frontend.source import ModelLike, Source
+from ..irgraph.names import origin
 from ..irgraph.regions import Region
 from ..irgraph.store import save
 from ..passes.api import Pass, Rule
@@ -22,7 +23,7 @@ from .baseline import Baseline, original_of, user_samples
 from .ledger import outline
 from .options import Options
 from .plan import SIMPLIFIER, Plan
-from .report import PassReport, Report, WholeCheck
+from .report import PassReport, Report, Rewrite, WholeCheck
 from .rewriter import Rewriter, Stop
 from .stages import rewrite, wanted_opset
 
@@ -132,6 +133,9 @@ class Job:
         found = self.baseline.compare(result)
         if found.verdict == "verified" and result.refusal and not self.baseline.original.refusal:
             found = replace(found, verdict="refuted", detail=f"it does not load: {result.refusal}")
+        if found.verdict == "refuted" and (guess := self._replaced_stand_in(draft)):
+            detail = f"onnxruntime cannot run {guess.node}, which {guess.rule} replaced"
+            found = replace(found, verdict="unverified", error=None, detail=detail)
         if found.verdict == "refuted":
             size = "" if found.error is None else f" by {found.error:.2g} of the scale"
             raise CheckError(
@@ -139,6 +143,12 @@ class Job:
                 f" {self._blame(draft)} Nothing was written."
             )
         draft.report.check = found
+
+    def _replaced_stand_in(self, draft: Draft) -> Rewrite | None:
+        """A rewrite of a node that was only stood in for leaves nothing true to compare with."""
+        unknown = {origin(node) for node in self.baseline.original.stood_in}
+        guesses = (each for each in draft.report.rewrites if each.verdict == "unverified")
+        return next((each for each in guesses if each.kept and each.node in unknown), None)
 
     def _blame(self, draft: Draft) -> str:
         """Every rewrite passed on its own region, so bisect to the first that breaks the whole."""

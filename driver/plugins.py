@@ -7,15 +7,20 @@ import importlib.util
 import sys
 import traceback
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
-from ..errors import InputError
+from ..errors import InputError, NpuoptError
+from ..irgraph.query import Declined
 from ..passes.api import Pass, Rule
 from ..passes.catalog import PASSES
 from ..targets import BUILT_IN, Target
+from ..targets.constraint import Limit
 from .options import PathLike
+
+PACKAGE = __name__.partition(".")[0] + "."
 
 
 @dataclass
@@ -44,7 +49,25 @@ def load_extensions(plugins: Iterable[PathLike], given: Iterable[Rule | Pass] = 
         if isinstance(item, Rule) and not any(item in each.rules for each in (*PASSES, *passes)):
             passes.append(Pass(item.name, item.summary, [item]))
     targets = [item for item in items if isinstance(item, Target) and item not in BUILT_IN]
-    return Extensions(passes, targets)
+    return Extensions(passes, [replace(x, limits=tuple(map(_guarded, x.limits))) for x in targets])
+
+
+def _guarded(limit: Limit) -> Limit:
+    """The limit, with a fault in the user's own constraint reported in one message."""
+    test = limit.constraint.test
+    if test.__module__.startswith(PACKAGE):
+        return limit
+
+    def guarded(*arguments: Any) -> str | None:
+        try:
+            return test(*arguments)
+        except (Declined, NpuoptError):
+            raise
+        except Exception as error:
+            cause = describe_failure(error)
+            raise InputError(f"The constraint {limit.name} failed: {cause}. Mend it.") from None
+
+    return replace(limit, constraint=replace(limit.constraint, test=guarded))
 
 
 def describe_failure(error: BaseException) -> str:
@@ -76,7 +99,10 @@ def _import(plugin: str) -> ModuleType:
         module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(module)
         return module
-    except Exception as error:  # The plugin is the user's code, and can raise anything.
+    except (
+        Exception,
+        SystemExit,
+    ) as error:  # The plugin is the user's code, and can raise anything.
         raise InputError(
             f"The plugin {plugin} did not load: {describe_failure(error)}. Mend it."
         ) from None

@@ -23,11 +23,10 @@ from ..verify.probes import Trace
 from ..verify.region import Finding, Verdict, check_region
 from .ledger import Ledger
 from .options import Progress, silent
-from .plugins import describe_failure
+from .plugins import PACKAGE, describe_failure
 
 # A node that is the result of this many rewrites, one of the other's result, shows a loop.
 _LONGEST_LINEAGE = 200
-_PACKAGE = __name__.partition(".")[0] + "."
 
 
 class Stop(Exception):
@@ -132,7 +131,7 @@ class Rewriter:
         except Exception as error:
             if self.strict:
                 raise
-            if not rule.propose.__module__.startswith(_PACKAGE):
+            if not rule.propose.__module__.startswith(PACKAGE):
                 where = f"The rule {rule.name} failed on the node {origin(node)!r}"
                 raise InputError(f"{where}: {describe_failure(error)}. Mend it.") from None
             # The graph is untouched, so one faulty rule need not cost the user the whole run.

@@ -1,10 +1,12 @@
 import os
+import shlex
 from contextlib import ExitStack
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 from npuopt.codegen import Compiler, get_toolchain, locate
+from npuopt.driver.cli.main import main
 from npuopt.targets import get_target
 
 _COMMON = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
@@ -39,3 +41,16 @@ def compiler_for(installed):
             return compilers[chip]
 
         yield get
+
+
+@pytest.fixture
+def cli(tmp_path, monkeypatch, capfd):
+    """Runs a command line in an empty folder. Gives its exit code and all that it printed."""
+    monkeypatch.chdir(tmp_path)
+
+    def call(command):
+        capfd.readouterr()
+        code = main(shlex.split(command.removeprefix("npuopt ")))
+        return code, "".join(capfd.readouterr())
+
+    return call

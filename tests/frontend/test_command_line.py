@@ -2,6 +2,7 @@
 
 import errno
 import os
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -20,17 +21,8 @@ X = np.random.default_rng(1).normal(size=(1, 3, 8, 8)).astype(np.float32)
 
 
 @pytest.fixture(autouse=True)
-def workplace(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
-@pytest.fixture
-def npuopt(capfd):
-    def call(*words):
-        code = main([str(word) for word in words])
-        return code, " ".join("".join(capfd.readouterr()).split())
-
-    return call
+def npuopt(cli):
+    return lambda *words: cli(shlex.join(words))
 
 
 def parse(text, **constants):

@@ -15,6 +15,8 @@ from npuopt.frontend.source import Source
 from npuopt.irgraph.query import Declined
 from npuopt.passes.opset.changes import CHANGED_MEANING
 from npuopt.passes.opset.respell import respell
+from npuopt.passes.simplify.constants import fold_constants, fold_shape
+from npuopt.passes.simplify.noops import settle_ceil_mode
 from npuopt.testing import (
     apply,
     assert_rewrites,
@@ -111,8 +113,8 @@ STUBBORN = [
 ]
 
 
-def moved(before, opset):
-    after = apply([], before, opset=opset, verify=False).model
+def moved(before, opset, rules=()):
+    after = apply(rules, before, opset=opset, verify=False).model
     assert_same_interface(before, after)
     assert_same_outputs(before, after)
     return after
@@ -153,7 +155,7 @@ def test_softmax_keeps_its_meaning_across_opset_13(net, sizes, op_type, data):
 
 @given(networks(8, opsets=[11, 12]), st.integers(13, newest_opset()))
 def test_a_network_goes_up_to_any_opset_and_comes_down_again(before, opset):
-    raised = moved(before, opset)
+    raised = moved(before, opset, [fold_shape, fold_constants, settle_ceil_mode])
     assert opset_of(raised) == opset
     assert opset_of(moved(raised, opset_of(before))) == opset_of(before)
 

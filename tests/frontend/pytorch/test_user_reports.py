@@ -1,6 +1,5 @@
 """Three situations in which users' PyTorch files failed in the vendors' tools, rebuilt whole."""
 
-import shlex
 from pathlib import Path
 
 import numpy as np
@@ -8,28 +7,9 @@ import onnx
 import onnxruntime
 import pytest
 
-from npuopt.codegen import locate
-from npuopt.driver.cli.main import main
-
 torch = pytest.importorskip("torch")
 pytestmark = [pytest.mark.torch, pytest.mark.filterwarnings("ignore")]
 nn = torch.nn
-
-
-@pytest.fixture(autouse=True)
-def workplace(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    torch.manual_seed(0)
-
-
-@pytest.fixture
-def npuopt(capfd):
-    def call(command):
-        capfd.readouterr()
-        code = main(shlex.split(command.removeprefix("npuopt ")))
-        return code, "".join(capfd.readouterr())
-
-    return call
 
 
 def run(path, x):
@@ -37,22 +17,22 @@ def run(path, x):
     return session.run(None, {session.get_inputs()[0].name: x.numpy()})[0]
 
 
-def test_an_old_format_torch_save_file_for_rknn(npuopt):
+def test_an_old_format_torch_save_file_for_rknn(cli):
     """RKNN-Toolkit says only "failed finding central directory"."""
     net = nn.Sequential(nn.Conv2d(3, 4, 3, 4), nn.BatchNorm2d(4), nn.ReLU(), nn.Dropout())
     torch.save(net, "model.pt", _use_new_zipfile_serialization=False)
 
-    code, text = npuopt("model.pt -t rk1808")
+    code, text = cli("model.pt -t rk1808")
     assert code == 2
     assert "before PyTorch 1.6" in text
-    code, text = npuopt(text.splitlines()[-1].strip())
+    code, text = cli(text.splitlines()[-1].strip())
 
     assert code == 0, text
     x = torch.randn(1, 3, 224, 224)
     np.testing.assert_allclose(run("model.rk1808.onnx", x), net.eval()(x).detach(), atol=1e-5)
 
 
-def test_a_quantisation_aware_model_for_rv1126(npuopt):
+def test_a_quantisation_aware_model_for_rv1126(cli):
     """It builds in RKNN-Toolkit, and then fails to load with RKNN_ERR_MODEL_INVALID."""
     quantization = pytest.importorskip("torch.ao.quantization")
     torch.backends.quantized.engine = "qnnpack"
@@ -67,11 +47,11 @@ def test_a_quantisation_aware_model_for_rv1126(npuopt):
     torch.jit.trace(net, x).save("qat.pt")
     command = "qat.pt -t rv1126 --input-shape 1,3,8,8"
 
-    code, text = npuopt(command)
+    code, text = cli(command)
     assert code == 1, text
     assert "--dequantize" in text
     assert "per-channel" in text
-    code, text = npuopt(f"{command} --dequantize")
+    code, text = cli(f"{command} --dequantize")
 
     assert code == 0, text
     assert not [n for n in onnx.load("qat.rv1126.onnx").graph.node if "uantize" in n.op_type]
@@ -79,19 +59,18 @@ def test_a_quantisation_aware_model_for_rv1126(npuopt):
 
 
 @pytest.mark.vendor
-def test_a_yolo_checkpoint_for_bm1684(npuopt, tmp_path, monkeypatch):
+def test_a_yolo_checkpoint_for_bm1684(cli, installed, tmp_path, monkeypatch):
     """bmnetp says only "file not found: archive/constants.pkl"."""
     monkeypatch.setenv("YOLO_CONFIG_DIR", str(tmp_path))
     monkeypatch.setenv("YOLO_OFFLINE", "True")
     ultralytics = pytest.importorskip("ultralytics")
-    if locate("tpu-mlir") is None:
-        pytest.skip("TPU-MLIR is not installed")
+    installed("bm1684")
     ultralytics.YOLO("yolov5n.yaml").save("best.pt")
 
-    code, text = npuopt("best.pt -t bm1684 --input-shape 1,3,64,64 --compile")
+    code, text = cli("best.pt -t bm1684 --input-shape 1,3,64,64 --compile")
     assert code == 2
     assert "written by Ultralytics" in text
-    code, text = npuopt(text.splitlines()[-1].strip())
+    code, text = cli(text.splitlines()[-1].strip())
 
     assert code == 0, text
     assert Path("best.bm1684.bmodel").read_bytes().startswith(b"\xee\xaa\x55\xff")
