@@ -34,6 +34,24 @@ class Attention:
         """The sizes before the two matrix axes."""
         return shape(self.product.outputs[0])[:-2]
 
+    @property
+    def has_one_batch_axis(self) -> bool:
+        """Whether at most one of those sizes is above 1."""
+        return sum(size > 1 for size in self.batch) <= 1
+
+    @property
+    def is_over_rows(self) -> bool:
+        """Whether the Softmax spans the last axis, and not the one before."""
+        return softmax_axes(self.softmax) == [rank(self.softmax.inputs[0]) - 1]
+
+
+def swaps_last_axes(node: ir.Node | None) -> bool:
+    """Whether this is a Transpose of the last two axes alone."""
+    if node is None or not is_op(node, "Transpose"):
+        return False
+    count = rank(node.inputs[0])
+    return permutation(node) == [*range(count - 2), count - 1, count - 2]
+
 
 def attention_ending_at(product: ir.Node) -> Attention | None:
     """The attention whose second MatMul this is."""
@@ -42,7 +60,7 @@ def attention_ending_at(product: ir.Node) -> Attention | None:
     for side in (0, 1):
         weights = operand(product, side)
         count, swap = rank(weights), producer(weights, "Transpose")
-        if swap is not None and permutation(swap) != [*range(count - 2), count - 1, count - 2]:
+        if swap is not None and not swaps_last_axes(swap):
             continue
         softmax = producer(weights if swap is None else swap.inputs[0], "Softmax")
         if softmax is None or softmax_axes(softmax) not in ([count - 2], [count - 1]):

@@ -82,7 +82,17 @@ def _serialise(model: ir.Model, data_path: Path | None) -> onnx.ModelProto:
         for value, tensor in tensors.items():
             value.const_value = tensor
     _drop_needless_annotations(proto.graph, is_main=True)
+    _list_pad_amounts(proto.graph)
     return proto
+
+
+def _list_pad_amounts(graph: onnx.GraphProto) -> None:
+    """One compiler edits a Pad's amounts in place, and crashes if they are stored as raw bytes."""
+    names = {name for node in graph.node if node.op_type == "Pad" for name in node.input[1:2]}
+    for tensor in graph.initializer:
+        if tensor.name in names and tensor.data_type == tensor.INT64 and tensor.raw_data:
+            tensor.int64_data.extend(np.frombuffer(tensor.raw_data, "<i8").tolist())
+            tensor.ClearField("raw_data")
 
 
 def _write_weights(values: list[ir.Value], path: Path) -> None:

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from ..irgraph.kinds import operators
-from . import fusion_faults, tensors, windows
+from . import tensors, windows
 from .common import COMMON_LIMITS
-from .constraint import Severity
+from .rknn2_faults import FAULTS, MEASURED
 from .rknn2_speed import ENGINES, PREFERENCES
 from .target import Target
 
 _LIST = "RKNN Compiler Support Operator List 2.3.2"
-_MEASURED = "measured with RKNN-Toolkit2 2.5.0"
 
 _NPU_OPERATORS = operators("""
     Add AveragePool BatchNormalization Cast Clip Concat Conv ConvTranspose DepthToSpace
@@ -35,17 +34,15 @@ _BASE = Target(
     max_opset=17,
     operators=_NPU_OPERATORS,
     cpu_operators=_CPU_OPERATORS,
-    operator_source=f"RKNNToolkit2 OPs Support 2.3.2, and {_MEASURED}",
+    operator_source=f"RKNNToolkit2 OPs Support 2.3.2, and {MEASURED}",
     limits=(
         windows.max_depthwise_kernel.at(8, source=f"{_LIST}, 3.x.6"),
         windows.max_conv_kernel.at(31, source=f"{_LIST}, 3.x.5"),
-        windows.undilated_pool.at(source=f"{_MEASURED}: logs an error", severity=Severity.FAULT),
         tensors.plain_pad.at(
-            source=f"{_MEASURED}: wrap runs on the CPU, and cropping logs an error"
+            source=f"{MEASURED}: wrap runs on the CPU, and cropping logs an error"
         ),
         tensors.plain_resize.at(source=f"{_LIST}; cubic is a segmentation fault in 2.5.0"),
-        fusion_faults.four_axis_split.at(source=_MEASURED, severity=Severity.FAULT),
-        fusion_faults.plain_attention.at(source=_MEASURED, severity=Severity.FAULT),
+        *FAULTS,
         *COMMON_LIMITS,
     ),
     remarks={
@@ -69,7 +66,11 @@ def _chip(name: str, like: str, *, small: bool = False, cpu: str = "") -> Target
         )
     cpu_operators = _CPU_OPERATORS | operators(cpu)
     return _BASE.derive(
-        name, cpu_operators=cpu_operators, preferences=PREFERENCES[like], engine=ENGINES[like]
+        name,
+        without=["plain_attention"] * ("Softmax" in cpu_operators),  # Then nothing is fused.
+        cpu_operators=cpu_operators,
+        preferences=PREFERENCES[like],
+        engine=ENGINES[like],
     )
 
 

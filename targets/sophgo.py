@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 from ..irgraph.kinds import operators
-from . import arithmetic, tensors, windows
 from .common import COMMON_LIMITS
-from .constraint import Severity
+from .sophgo_faults import BM1684_FAULTS, MEASURED, SHARED_FAULTS
 from .sophgo_speed import ENGINES, PREFERENCES
 from .target import Target
-
-_MEASURED = "measured with TPU-MLIR 1.30.2"
 
 _BM1684 = Target(
     name="bm1684",
@@ -28,15 +25,8 @@ _BM1684 = Target(
         Softplus SpaceToDepth Split Sqrt Squeeze Sub Tanh Tile Transpose Unsqueeze Upsample Xor
     """),
     cpu_operators=operators("GatherElements GatherND GridSample RoiAlign ScatterND TopK"),
-    operator_source=f"TPU-MLIR 1.30.2's importer and BM1684 lowerings, and {_MEASURED}",
-    limits=(
-        windows.undilated_pool.at(source=f"{_MEASURED}: wrong shape", severity=Severity.FAULT),
-        tensors.plain_pad.at(source=f"{_MEASURED}: assertion", severity=Severity.FAULT),
-        tensors.plain_resize.at(source=f"{_MEASURED}: wrong result", severity=Severity.FAULT),
-        arithmetic.unit_elu_alpha.at(source=f"{_MEASURED}: wrong result", severity=Severity.FAULT),
-        arithmetic.erf_only_in_gelu.at(source=f"{_MEASURED}: abort"),
-        *COMMON_LIMITS,
-    ),
+    operator_source=f"TPU-MLIR 1.30.2's importer and BM1684 lowerings, and {MEASURED}",
+    limits=(*SHARED_FAULTS, *BM1684_FAULTS, *COMMON_LIMITS),
     preferences=PREFERENCES["bm1684"],
     engine=ENGINES["bm1684"],
     per_channel_scales=False,

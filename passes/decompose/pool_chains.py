@@ -15,6 +15,9 @@ from ..api import Builder, Replacement, rule
 from .pools import average_by_conv, plain_pool
 from .tiles import even_parts, live_taps, tile
 
+# A window pads by less than its width, so a limit on the padding is met by the same means.
+_WIDTH_LIMITS = ("max_pool_per_stride", "max_pool_window", "max_pool_padding")
+
 
 class _Link(NamedTuple):
     """One pool of a chain, on one axis."""
@@ -26,7 +29,7 @@ class _Link(NamedTuple):
 
 
 def _widest(target: Target, size: int | None) -> int:
-    limits = (target.limit("max_pool_per_stride"), target.limit("max_pool_window"), size)
+    limits = (*map(target.limit, _WIDTH_LIMITS), size)
     return min(filter(None, limits))
 
 
@@ -54,7 +57,7 @@ def _overlapping(link: _Link, widest: int) -> list[_Link]:
     return [*links[:-1], links[-1]._replace(stride=link.stride)]
 
 
-@rule("MaxPool", "AveragePool", mends=("max_pool_per_stride", "max_pool_window", "pool_within_map"))
+@rule("MaxPool", "AveragePool", mends=(*_WIDTH_LIMITS, "pool_within_map"))
 def chain_pools(node: ir.Node, new: Builder) -> Replacement:
     """Write a pool whose window is too wide as a chain of narrower ones, or as a box Conv."""
     pool, is_maximum = plain_pool(node), node.op_type == "MaxPool"

@@ -28,6 +28,7 @@ from ..api import Builder, Replacement, rule
 from .selection import take
 
 _SMALL_BOX = 64  # Taps. A larger box is summed one axis at a time.
+_NEEDS_CONV = ("undilated_pool", "no_overhanging_average", "evenly_padded_average")
 
 
 def plain_pool(node: ir.Node) -> Pool:
@@ -89,11 +90,11 @@ def average_by_conv(pool: Pool, new: Builder) -> ir.Value:
     return mean if (correction == 1).all() else new.op("Mul", mean, correction)
 
 
-@rule("AveragePool", mends=("undilated_pool", "no_ceil_mode", "no_overhanging_average"))
+@rule("AveragePool", mends=("no_ceil_mode", *_NEEDS_CONV))
 def average_as_conv(node: ir.Node, new: Builder) -> Replacement:
     """Write a dilated or overhanging AveragePool as a depthwise Conv and a constant divisor."""
     pool = plain_pool(node)
-    is_needed = pool.overhangs or new.breaks(node, "undilated_pool", "no_overhanging_average")
+    is_needed = pool.overhangs or new.breaks(node, *_NEEDS_CONV)
     return average_by_conv(pool, new) if is_needed else None
 
 

@@ -3,13 +3,50 @@
 from __future__ import annotations
 
 from ..api import Pass, Stage
-from . import attention, splits
+from . import attention, layers, layouts, norms, recurrent, windows
 
 PASSES = (
     Pass(
+        "avoid-misreadings",
+        "Respell single nodes that the compiler's importer would misread or refuse.",
+        [
+            layers.state_defaults,
+            layers.copy_curve_input,
+            layers.count_from_the_front,
+            layers.flatten_indices,
+            layers.gemm_as_matmul,
+            layers.rank_left_factor,
+            norms.normalise_rows,
+            recurrent.give_skipped_inputs,
+            recurrent.run_forward_on_reversed,
+            recurrent.take_state_from_history,
+        ],
+        Stage.LEGALIZE,
+    ),
+    Pass(
+        "avoid-bad-windows",
+        "Respell the Pads, strides and transposed convolutions that the compiler gets wrong.",
+        [
+            windows.pad_with_stored_zeros,
+            windows.pool_blocks_first,
+            windows.step_short_and_pick,
+            windows.state_transposed_padding,
+            windows.merge_transposed_groups,
+            windows.spread_transposed_taps,
+        ],
+        Stage.LEGALIZE,
+    ),
+    Pass(
         "avoid-bad-fusions",
         "Respell chains of nodes that the compiler would fuse wrongly, or crash on.",
-        [attention.straighten_attention, splits.split_with_four_axes],
+        [
+            attention.straighten_attention,
+            layouts.split_with_four_axes,
+            layouts.transpose_with_four_axes,
+            norms.part_norm_from_gain,
+            norms.square_by_multiplying,
+            norms.divide_by_root,
+        ],
         Stage.LEGALIZE,
     ),
 )

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import math
 
-import numpy as np
 import onnx_ir as ir
 
 from ...irgraph.attention import attention_ending_at
-from ...irgraph.query import operand, producer, rank, require, shape
-from ...irgraph.views import permutation, softmax_axes
+from ...irgraph.query import operand, producer, rank, shape
+from ...irgraph.views import permutation
 from ..api import Builder, Replacement, rule
 
 
@@ -29,13 +28,12 @@ def straighten_attention(node: ir.Node, new: Builder) -> Replacement:
     if attention is None:
         return None
     flips_scores = bool(attention.side) != attention.is_transposed
-    has_one_batch_axis = sum(size > 1 for size in attention.batch) <= 1
 
     def laid_out(x: ir.Value, flip: bool) -> ir.Value:
         if math.prod(shape(x)) == 1:
             return new.reshape(x, shape(x)[-2:])
         x = _swapped(x, new) if flip else x
-        if has_one_batch_axis and rank(x) > 3:
+        if attention.has_one_batch_axis and rank(x) > 3:
             return new.reshape(x, (math.prod(shape(x)[:-2]), *shape(x)[-2:]))
         return x
 
@@ -44,8 +42,8 @@ def straighten_attention(node: ir.Node, new: Builder) -> Replacement:
     for step, index in attention.adjustments:
         other = laid_out(operand(step, 1 - index), flips_scores)
         scores = new.op(step.op_type, *((other, scores) if index else (scores, other)))
-    is_over_rows = softmax_axes(attention.softmax) == [rank(attention.softmax.inputs[0]) - 1]
-    weights = new.softmax(scores, [rank(scores) - (1 if is_over_rows != flips_scores else 2)])
+    is_over_rows = attention.is_over_rows != flips_scores
+    weights = new.softmax(scores, [rank(scores) - (1 if is_over_rows else 2)])
     result = new.op("MatMul", weights, laid_out(attention.values, bool(attention.side)))
     result = _swapped(result, new) if attention.side else result
     return new.reshape(result, shape(node.outputs[0]))

@@ -1,0 +1,50 @@
+"""Splits and Transposes, written with the four axes that a compiler handles correctly."""
+
+from __future__ import annotations
+
+import math
+
+import onnx_ir as ir
+
+from ...irgraph.query import axis_of, is_op, operand, producer, readers, shape
+from ...irgraph.views import permutation, slice_ranges, split_ranges
+from ..api import Builder, Replacement, rule
+
+
+@rule("Split", "Slice", mends="four_axis_split")
+def split_with_four_axes(node: ir.Node, new: Builder) -> Replacement:
+    """Split a tensor while it has four axes, and drop the spare ones from the parts."""
+    x = operand(node)
+    sizes = shape(x)
+    spare = 4 - len(sizes)
+    whole = new.reshape(x, (1,) * spare + sizes)
+    if is_op(node, "Split"):
+        lengths = [len(part) for part in split_ranges(node)]
+        parts = new.multi("Split", len(lengths), whole, axis=axis_of(node) + spare, split=lengths)
+        return [new.reshape(part, shape(old)) for part, old in zip(parts, node.outputs)]
+    return {
+        cut.outputs[0]: new.reshape(
+            new.slice(whole, dict(enumerate(slice_ranges(cut), spare))), shape(cut.outputs[0])
+        )
+        for cut in readers(x, "Slice")
+    }
+
+
+@rule("Transpose", mends="window_partition_in_place")
+def transpose_with_four_axes(node: ir.Node, new: Builder) -> Replacement:
+    """Write a Transpose of many axes as 4-D ones, each of which swaps two blocks of axes."""
+    x, wanted = operand(node), permutation(node)
+    sizes, order = shape(x), sorted(wanted)
+    if (reshape := producer(x, "Reshape")) is not None:
+        x = operand(reshape)
+    for place, axis in enumerate(wanted):
+        start = stop = order.index(axis)
+        if start == place:
+            continue
+        while stop < len(order) and order[stop] == wanted[place + stop - start]:
+            stop += 1
+        blocks = [order[:place], order[place:start], order[start:stop], order[stop:]]
+        grouped = new.reshape(x, [math.prod(sizes[each] for each in block) for block in blocks])
+        x = new.transpose(grouped, [0, 2, 1, 3])
+        order = blocks[0] + blocks[2] + blocks[1] + blocks[3]
+    return new.reshape(x, shape(node.outputs[0]))

@@ -1,0 +1,107 @@
+"""Pads, strides and transposed convolutions in forms that a compiler gets right."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+import numpy as np
+import onnx_ir as ir
+
+from ...irgraph.query import constant, dtype, is_op, producer, require, shape
+from ...irgraph.views import Conv, Pad, Pool, Window
+from ...targets.window_faults import is_reachable_stride, window_of
+from ..api import Builder, Replacement, rule
+from ..decompose.pools import plain_pool
+from ..decompose.selection import take
+
+
+@rule("Conv", "MaxPool", "AveragePool", mends=("no_pad_before_conv", "no_pad_before_pool"))
+def pad_with_stored_zeros(node: ir.Node, new: Builder) -> Replacement:
+    """Write a Pad that cannot be folded into the layer after it as Concats with zeros."""
+    source = producer(node.inputs[0], "Pad")
+    if source is None:
+        return None
+    pad = Pad.of(source)
+    x = pad.x
+    for axis, amounts in enumerate(zip(pad.begin, pad.end)):
+        sizes = shape(x)
+        before, after = (
+            [new.constant(np.zeros((*sizes[:axis], n, *sizes[axis + 1 :]), dtype(x)))] if n else []
+            for n in amounts
+        )
+        x = new.concat([*before, x, *after], axis)
+    return {source.outputs[0]: x}
+
+
+def _largest_divisor(number: int, limit: int) -> int:
+    return max(each for each in range(1, limit + 1) if number % each == 0)
+
+
+def _pool_like(pool: Pool, x: ir.Value, window: Window, new: Builder) -> ir.Value:
+    counts = int(pool.counts_padding) if is_op(pool.node, "AveragePool") else None
+    return new.pool(pool.node.op_type, x, window, count_include_pad=counts)
+
+
+@rule("MaxPool", "AveragePool", mends="max_stride")
+def pool_blocks_first(node: ir.Node, new: Builder) -> Replacement:
+    """Pool small blocks first, where each window and each step is made of whole blocks."""
+    pool, window, limit = plain_pool(node), window_of(node), new.target.limit("max_stride") or 1
+    require(not any(window.pads) and max(window.dilations) == 1, "it is padded or dilated")
+    block = tuple(
+        _largest_divisor(math.gcd(taps, stride), limit) if stride > limit else 1
+        for taps, stride in zip(window.kernel, window.strides)
+    )
+    require(max(block) > 1, "its window and its stride have no small common factor")
+    kernel = tuple(taps // size for taps, size in zip(window.kernel, block))
+    strides = tuple(stride // size for stride, size in zip(window.strides, block))
+    blocks = _pool_like(pool, pool.x, Window.plain(block, block), new)
+    return _pool_like(pool, blocks, Window.plain(kernel, strides), new)
+
+
+@rule("Conv", "MaxPool", "AveragePool", mends="max_stride")
+def step_short_and_pick(node: ir.Node, new: Builder) -> Replacement:
+    """Slide the window in shorter steps, and keep the results that the long step would give."""
+    window, limit = window_of(node), new.target.limit("max_stride") or 1
+    strides = tuple(
+        stride if is_reachable_stride(stride, taps, limit) else _largest_divisor(stride, limit)
+        for stride, taps in zip(window.strides, window.kernel)
+    )
+    short = replace(window, strides=strides)
+    if is_op(node, "Conv"):
+        y = new.conv(like=Conv.of(node), window=short)
+    else:
+        pool = plain_pool(node)
+        require(is_op(node, "MaxPool") or not pool.overhangs, "its last window overhangs")
+        y = _pool_like(pool, pool.x, short, new)
+    for axis, count in enumerate(shape(node.outputs[0])[2:]):
+        y = take(y, axis + 2, np.arange(count) * (window.strides[axis] // strides[axis]), new)
+    return y
+
+
+@rule("ConvTranspose", mends="explicit_transposed_padding")
+def state_transposed_padding(node: ir.Node, new: Builder) -> Replacement:
+    """Work out the padding of a ConvTranspose that has `auto_pad` or `output_shape`."""
+    return new.conv(like=Conv.of(node))
+
+
+@rule("ConvTranspose", mends="ungrouped_transposed_conv")
+def merge_transposed_groups(node: ir.Node, new: Builder) -> Replacement:
+    """Write a grouped ConvTranspose as a dense one, with zeros between the groups."""
+    conv, weight = Conv.of(node), constant(node.inputs[1])
+    groups = weight.reshape(conv.group, -1, *weight.shape[1:])
+    dense = np.zeros((*groups.shape[:2], conv.group, *groups.shape[2:]), weight.dtype)
+    for index, block in enumerate(groups):
+        dense[index, :, index] = block
+    dense = dense.reshape(conv.in_channels, conv.out_channels, *conv.kernel)
+    return new.conv(weight=dense, like=conv, group=1)
+
+
+@rule("ConvTranspose", mends="undilated_transposed_conv")
+def spread_transposed_taps(node: ir.Node, new: Builder) -> Replacement:
+    """Write a dilated ConvTranspose with zeros between its taps."""
+    conv, weight = Conv.of(node), constant(node.inputs[1])
+    spread = np.zeros((*weight.shape[:2], *conv.window.spans), weight.dtype)
+    spread[tuple(slice(None, None, gap) for gap in (1, 1, *conv.window.dilations))] = weight
+    dense = replace(conv.window, dilations=(1,) * len(conv.kernel))
+    return new.conv(weight=spread, like=conv, window=dense)

@@ -1,0 +1,36 @@
+"""What RKNN-Toolkit2's compiler gets wrong. docs/vendor-errors.md has its messages."""
+
+from __future__ import annotations
+
+from . import fusion_faults, layer_faults, window_faults, windows
+from .constraint import Constraint, Limit, Severity
+
+MEASURED = "measured with RKNN-Toolkit2 2.5.0"
+_STATED = layer_faults.stating(
+    {"LayerNormalization": "axis epsilon", "ReduceMean": "axes", "ReduceSum": "axes"}
+)
+
+
+def _fault(constraint: Constraint, symptom: str, value: int | None = None) -> Limit:
+    return constraint.at(value, source=f"{MEASURED}: {symptom}", severity=Severity.FAULT)
+
+
+FAULTS = (
+    _fault(_STATED, "KeyError, or a wrong shape"),
+    _fault(windows.undilated_pool, "logs an error"),
+    _fault(window_faults.no_pad_before_conv, "ValueError in fuse_pad_into_conv"),
+    _fault(window_faults.no_pad_before_pool, "ValueError, or a wrong result"),
+    _fault(window_faults.pool_within_map, "wrong result"),
+    _fault(window_faults.no_overhanging_average, "wrong result beside onnxruntime 1.26"),
+    _fault(window_faults.evenly_padded_average, "wrong result"),
+    _fault(window_faults.max_stride, "logs a REGTASK error", 8),
+    _fault(window_faults.explicit_transposed_padding, "IndexError, or a wrong result"),
+    _fault(layer_faults.plain_layer_norm, "ValueError in swap_reshape_norm"),
+    _fault(layer_faults.no_skipped_recurrent_inputs, "segmentation fault"),
+    _fault(layer_faults.gru_history_is_read, "the simulator does not start"),
+    _fault(fusion_faults.four_axis_split, "IndexError in seperate_conv_rs_split"),
+    _fault(fusion_faults.plain_attention, "IndexError in its attention fusion, or a wrong result"),
+    _fault(fusion_faults.window_partition_in_place, "wrong result"),
+    _fault(fusion_faults.unshared_silu_gate, "the build never ends"),
+    _fault(fusion_faults.norm_gain_fits, "ValueError or KeyError"),
+)

@@ -1,0 +1,59 @@
+"""What TPU-MLIR gets wrong. docs/vendor-errors.md has its messages."""
+
+from __future__ import annotations
+
+from . import arithmetic, fusion_faults, layer_faults, tensors, window_faults, windows
+from .constraint import Constraint, Limit, Severity
+
+MEASURED = "measured with TPU-MLIR 1.30.2"
+_STATED = layer_faults.stating(
+    {
+        "AveragePool": "strides",
+        "ConvTranspose": "kernel_shape",
+        "GridSample": "mode padding_mode align_corners",
+        "HardSigmoid": "alpha",
+        "LeakyRelu": "alpha",
+        "MaxPool": "strides",
+        "Split": "axis",
+        "Transpose": "perm",
+    }
+)
+
+
+def _fault(constraint: Constraint, symptom: str, value: int | None = None) -> Limit:
+    return constraint.at(value, source=f"{MEASURED}: {symptom}", severity=Severity.FAULT)
+
+
+# These arise before the compiler knows which chip it is for, or were seen on both.
+SHARED_FAULTS = (
+    _fault(_STATED, "wrong result, KeyError or assertion"),
+    _fault(windows.undilated_pool, "wrong shape"),
+    _fault(tensors.plain_pad, "assertion"),
+    _fault(tensors.plain_resize, "wrong result"),
+    _fault(tensors.whole_resize, "wrong result"),
+    _fault(window_faults.no_pad_before_pool, "wrong result, or the build never ends"),
+    _fault(window_faults.max_pool_padding, "assertion", 15),
+    _fault(window_faults.no_overhanging_average, "wrong result"),
+    _fault(window_faults.explicit_transposed_padding, "wrong shape"),
+    _fault(layer_faults.exact_resize, "wrong result, or abort"),
+    _fault(layer_faults.two_operands, "assertion"),
+    _fault(layer_faults.plain_gemm, "wrong result, or assertion"),
+    _fault(layer_faults.indices_from_the_front, "wrong result"),
+    _fault(layer_faults.reset_after_linear, "wrong result"),
+    _fault(layer_faults.forward_recurrence, "wrong result"),
+    _fault(layer_faults.no_skipped_recurrent_inputs, "KeyError, or a wrong result"),
+)
+
+BM1684_FAULTS = (
+    _fault(arithmetic.unit_elu_alpha, "wrong result"),
+    _fault(arithmetic.erf_only_in_gelu, "abort"),
+    _fault(window_faults.ungrouped_transposed_conv, "wrong result, or segmentation fault"),
+    _fault(window_faults.undilated_transposed_conv, "segmentation fault in the simulator"),
+    _fault(layer_faults.small_integer_pow, "wrong result"),
+    _fault(layer_faults.unshared_curve_input, "wrong result"),
+    _fault(layer_faults.flat_gather_indices, "wrong shape"),
+    _fault(layer_faults.ranked_left_factor, "assertion, or a wrong result"),
+    _fault(layer_faults.plain_layer_norm, "assertion"),
+    _fault(fusion_faults.fusable_norm, "no lowering for PixelNorm, assertion, or a wrong result"),
+    _fault(fusion_faults.rms_norm_divides, "RMSNorm is not implemented"),
+)

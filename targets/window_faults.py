@@ -1,0 +1,112 @@
+"""Pads, pools and convolutions that a compiler crashes on or computes wrongly."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from ..irgraph.query import argument, producer, shape
+from ..irgraph.views import Conv, Pad, Pool, Window
+from .constraint import constraint
+from .windows import sizes_text
+
+_SPLIT_STRIDES = (9, 10, 12, 14, 15)
+
+
+def window_of(node: ir.Node) -> Window:
+    """The window of a Conv or a pool, without `ceil_mode`."""
+    return Conv.of(node).window if node.op_type == "Conv" else Pool.of(node).floor_window()
+
+
+def _after_zero_pad(node: ir.Node) -> str | None:
+    pad = producer(node.inputs[0], "Pad")
+    return "it reads a Pad of zeros" if pad and Pad.of(pad).adds_zeros else None
+
+
+@constraint("Conv")
+def no_pad_before_conv(node: ir.Node) -> str | None:
+    """A Conv does not follow a Pad of zeros."""
+    return _after_zero_pad(node)
+
+
+@constraint("MaxPool", "AveragePool")
+def no_pad_before_pool(node: ir.Node) -> str | None:
+    """A pool does not follow a Pad of zeros, which the compiler would make its own padding."""
+    return _after_zero_pad(node)
+
+
+@constraint("MaxPool")
+def pool_within_map(node: ir.Node) -> str | None:
+    """A MaxPool's window is no larger than its map, unless each window covers all of the map."""
+    window, sizes = window_of(node), shape(node.inputs[0])[2:]
+    lasts = [(n - 1) * step for n, step in zip(shape(node.outputs[0])[2:], window.strides)]
+    for size, taps, begin, last in zip(sizes, window.kernel, window.begin, lasts):
+        if taps > size and (taps - begin < size or last > begin):
+            return f"it pools {sizes_text(window.kernel)} of a {sizes_text(sizes)} map"
+    return None
+
+
+@constraint("MaxPool", "AveragePool")
+def max_pool_padding(node: ir.Node, limit: int) -> str | None:
+    """A pool pads by at most {limit} on each side."""
+    most = max(window_of(node).pads)
+    return f"it pads by {most}" if most > limit else None
+
+
+@constraint("AveragePool")
+def no_overhanging_average(node: ir.Node) -> str | None:
+    """An AveragePool that counts its padding has no last window that runs past that padding."""
+    pool = Pool.of(node)
+    return "ceil_mode adds such a window" if pool.counts_padding and pool.overhangs else None
+
+
+@constraint("AveragePool")
+def evenly_padded_average(node: ir.Node) -> str | None:
+    """An AveragePool that counts its padding reads no more of it at the end than at the start."""
+    pool = Pool.of(node)
+    if pool.counts_padding and not pool.overhangs:
+        read = pool.window.covering(shape(pool.x)[2:], shape(node.outputs[0])[2:])
+        if any(end > begin for begin, end in zip(read.begin, read.end)):
+            return f"its pads are {list(pool.window.pads)}"
+    return None
+
+
+def is_reachable_stride(stride: int, taps: int, limit: int) -> bool:
+    """Whether a stride is within `limit`, or one that the compiler splits into two that are."""
+    if stride <= limit or taps < stride:
+        return stride <= limit
+    quartered = stride % 4 == 0 and is_reachable_stride(stride // 4, taps, limit)
+    return quartered or stride in _SPLIT_STRIDES
+
+
+@constraint("Conv", "MaxPool", "AveragePool")
+def max_stride(node: ir.Node, limit: int) -> str | None:
+    """A stride is at most {limit}, or one of those that the compiler splits in two."""
+    window = window_of(node)
+    if window.kernel == shape(node.inputs[0])[2:] and not any(window.pads):
+        return None
+    if all(is_reachable_stride(s, k, limit) for s, k in zip(window.strides, window.kernel)):
+        return None
+    return f"its strides are {sizes_text(window.strides)}"
+
+
+@constraint("ConvTranspose")
+def explicit_transposed_padding(node: ir.Node) -> str | None:
+    """A ConvTranspose gives its padding as numbers."""
+    if argument(node, "output_shape"):
+        return "it sets output_shape"
+    return "it sets auto_pad" if argument(node, "auto_pad").startswith("SAME") else None
+
+
+@constraint("ConvTranspose", advice="Store the weights in the model.")
+def ungrouped_transposed_conv(node: ir.Node) -> str | None:
+    """A ConvTranspose is dense, or has one filter for each channel."""
+    conv = Conv.of(node)
+    is_plain = conv.group == 1 or conv.group == conv.in_channels == conv.out_channels
+    return None if is_plain else f"it has {conv.group} groups"
+
+
+@constraint("ConvTranspose", advice="Store the weights in the model.")
+def undilated_transposed_conv(node: ir.Node) -> str | None:
+    """A ConvTranspose has no dilation."""
+    dilations = Conv.of(node).window.dilations
+    return f"its dilations are {sizes_text(dilations)}" if max(dilations) > 1 else None
