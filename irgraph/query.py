@@ -18,6 +18,7 @@ Shape = tuple[int, ...]
 
 # Looking at more of a tensor's readers than this would make work quadratic in wide graphs.
 NEARBY_READERS = 32
+_TENSOR_TYPES = (ir.TensorType, type(None))
 
 
 class Declined(Exception):
@@ -74,10 +75,10 @@ def scalar(value: ir.Value | None) -> float | None:
 
 def static_shape(value: ir.Value | None) -> Shape | None:
     """The shape of a tensor if every size is known."""
-    if value is None or value.shape is None or not is_tensor(value):
+    if value is None or (sizes := value.shape) is None or not is_tensor(value):
         return None
-    dims = value.shape.dims
-    return dims if all(type(size) is int for size in dims) else None  # type: ignore[return-value]
+    dims = sizes.dims
+    return None if ir.SymbolicDim in map(type, dims) else dims  # type: ignore[return-value]
 
 
 def shape(value: ir.Value | None) -> Shape:
@@ -98,7 +99,7 @@ def rank(value: ir.Value | None) -> int:
 
 def is_tensor(value: ir.Value) -> bool:
     """False for sequences and optionals."""
-    return value.type is None or isinstance(value.type, ir.TensorType)
+    return type(value.type) in _TENSOR_TYPES
 
 
 def dtype(value: ir.Value | None) -> np.dtype[Any]:

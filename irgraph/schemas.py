@@ -51,7 +51,7 @@ def signature(op_type: str, opset: int, domain: str = "") -> Signature | None:
         input_types=tuple(formal.type_str for formal in schema.inputs),
         output_types=tuple(formal.type_str for formal in schema.outputs),
         required_inputs=schema.min_input,
-        attributes={name: ir.AttributeType(int(a.type)) for name, a in schema.attributes.items()},
+        attributes={name: ir.AttributeType(int(a.type)) for name, a in schema.attributes.items()},  # type: ignore[call-overload]
         defaults={k: v.decode() if isinstance(v, bytes) else v for k, v in defaults.items()},
         allowed_types={
             **{f.type_str: frozenset([f.type_str]) for f in (*schema.inputs, *schema.outputs)},

@@ -116,13 +116,10 @@ class Conv:
     @classmethod
     def of(cls, node: ir.Node) -> Conv:
         """View a Conv or ConvTranspose node."""
-        first, second, *kernel = shape(node.inputs[1])
-        group: int = argument(node, "group")
-        if node.op_type == "Conv":
-            window = Window.of(node, tuple(kernel))
-            return cls(node, operand(node), window, group, second * group, first)
-        window = _transposed_window(node, tuple(kernel))
-        return cls(node, operand(node), window, group, first, second * group)
+        # Every rule and limit asks, and only a node's inputs ever change, never their shapes.
+        if "geometry" not in node.meta.data:
+            node.meta["geometry"] = _conv_geometry(node)
+        return cls(node, operand(node), *node.meta.data["geometry"])
 
     @property
     def kernel(self) -> Shape:
@@ -156,6 +153,14 @@ class Conv:
         """The bias in float64; zeros if there is none."""
         value = optional_operand(self.node, 2)
         return np.zeros(self.out_channels) if value is None else constant(value).astype(np.float64)
+
+
+def _conv_geometry(node: ir.Node) -> tuple[Window, int, int, int]:
+    first, second, *kernel = shape(node.inputs[1])
+    group: int = argument(node, "group")
+    if node.op_type == "Conv":
+        return Window.of(node, tuple(kernel)), group, second * group, first
+    return _transposed_window(node, tuple(kernel)), group, first, second * group
 
 
 def _transposed_window(node: ir.Node, kernel: Shape) -> Window:

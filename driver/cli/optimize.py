@@ -10,6 +10,7 @@ from ...errors import InputError
 from ...files import atomic, require_writable
 from ...frontend.sniff import identify
 from .flags import default_output, flag, keywords
+from .startup import import_quickly
 
 if TYPE_CHECKING:
     from ..compiling import CompileOptions
@@ -31,6 +32,8 @@ def run(args: argparse.Namespace) -> int:
             raise InputError(f"{path} is both the output and a report. Give them two names.")
         require_writable(path, keep=(model,))
 
+    if args.owns_process:
+        import_quickly("npuopt.driver.pipeline")
     from ..pipeline import optimize
     from .console import make_console, say, watching
     from .summary import print_report
@@ -55,7 +58,7 @@ def run(args: argparse.Namespace) -> int:
         if compilation.log and not compilation.ok:
             say(
                 console,
-                "  `npuopt reduce` with the same model and target finds the nodes at fault.",
+                "  `npuopt reduce` finds the nodes at fault.",
             )
     return result.report.exit_code
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 import onnx_ir as ir
@@ -24,7 +25,6 @@ from ...irgraph.query import (
     require,
     shape,
     sole_reader,
-    use_count,
     used_once,
 )
 from ...verify.metric import SENTINEL
@@ -63,7 +63,7 @@ class Affine:
 
     @classmethod
     def _of_batchnorm(cls, node: ir.Node) -> Affine:
-        trains = argument(node, "training_mode") or any(map(use_count, node.outputs[1:]))
+        trains = argument(node, "training_mode") or any(v.name != "" for v in node.outputs[1:])
         require(not trains, "it runs in training mode")
         gamma, beta, mean, variance = (constant(v).astype(np.float64) for v in node.inputs[1:])
         with np.errstate(all="ignore"):
@@ -82,7 +82,7 @@ class Affine:
     @property
     def is_mask(self) -> bool:
         """Whether a constant is so large that it would swamp whatever it is merged with."""
-        return not max(np.abs(self.scale).max(), np.abs(self.shift).max()) < SENTINEL
+        return not all((np.abs(data) < SENTINEL).all() for data in (self.scale, self.shift))
 
 
 def along_axis(data: Array, sizes: Shape, axis: int) -> Array | None:
@@ -169,7 +169,8 @@ class Dense:
 
 def scaled(weight: Array, factor: Array | float) -> Array:
     """weight * factor, computed in float64 and rounded once, with no float64 copy of it all."""
-    result = np.empty(np.broadcast_shapes(weight.shape, np.shape(factor)), weight.dtype)
+    order: Literal["C", "F"] = "F" if np.isfortran(weight) else "C"  # Transposing is slow.
+    result = np.empty(np.broadcast_shapes(weight.shape, np.shape(factor)), weight.dtype, order)
     with np.errstate(over="ignore"):
         np.multiply(weight, factor, out=result, dtype=np.float64, casting="unsafe")
     require(np.isfinite(result).all(), "the folded weights would not be finite")
