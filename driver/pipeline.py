@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
@@ -21,6 +21,7 @@ from ..frontend.source import ModelLike
 from ..irgraph.kinds import QUANTISERS
 from ..irgraph.store import to_proto
 from ..targets import Target
+from ..verify.inputs import Sample
 from ..verify.models import Runnable
 from .host.chain import Chain, Link, part_path, remove_stale_parts
 from .host.fit import fit
@@ -94,13 +95,16 @@ def optimize(
             from .tuning import tune
 
             split = tune(job, split, precision)
+        samples = job.samples
+        if compile is not None and split.host:
+            samples, compile = _for_the_npu_part(job, split, compile, precision)
         folder = scratch if path is None else stack.enter_context(staging(path))
         staged = _stage(job, split, folder / (path.name if path else "result.onnx"))
         result = Result(split.draft.report, split.draft.model, split.host)
         if path is not None:
             _publish(split, staged, path, keep=(*inputs, *job.source.weight_files))
             if compile is not None:
-                result._compilation = _compile(job, split, compile, precision, path)
+                result._compilation = _compile(job, split, compile, samples, path)
     return result
 
 
@@ -167,8 +171,21 @@ def _check_compile_options(
     )
 
 
+def _for_the_npu_part(
+    job: Job, split: Split, options: CompileOptions, precision: str
+) -> tuple[Sequence[Sample], CompileOptions]:
+    samples, are_raw = npu_samples(job, split, calibrates=precision == "int8")
+    if are_raw or not (options.mean or options.std):
+        return samples, options
+    split.draft.report.notes.append(
+        "Warning: the host's part reads the inputs, so the compiled file does not apply the mean"
+        " and std. Apply them yourself, before the first part."
+    )
+    return samples, replace(options, mean=(), std=())
+
+
 def _compile(
-    job: Job, split: Split, options: CompileOptions, precision: str, path: Path
+    job: Job, split: Split, options: CompileOptions, samples: Sequence[Sample], path: Path
 ) -> Compilation | None:
     from .compiling import compile_model
 
@@ -176,17 +193,8 @@ def _compile(
     if not report.legal:
         report.notes.append(f"It was not compiled, since {report.target} refuses nodes of it.")
         return None
-    original, samples = job.original, job.samples
-    if split.host:
-        # The chain matches the original, so its NPU part stands for the original up to the cut.
-        original = Runnable(lambda: draft.model, path)
-        samples, are_raw = npu_samples(job, split, calibrates=precision == "int8")
-        if not are_raw and (options.mean or options.std):
-            options = replace(options, mean=(), std=())
-            report.notes.append(
-                "Warning: the host's part reads the inputs, so the compiled file does not apply"
-                " the mean and std. Apply them yourself, before the first part."
-            )
+    # A chain has been compared with the original, so its NPU part can stand for that.
+    original = Runnable(lambda: draft.model, path) if split.host else job.original
     done = compile_model(
         path,
         draft.plan.target,

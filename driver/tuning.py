@@ -9,6 +9,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from ..codegen import Compiler, Estimate, Request
+from ..codegen.request import DEFAULT_TIMEOUT
 from ..errors import CheckError, NpuoptError
 from ..irgraph.store import to_proto
 from ..passes.api import Pass
@@ -138,12 +139,11 @@ class _Tuner:
             return
         self._built.add(digest)
         self._job.options.progress(f"Tuning: {change}", self._budget.spent / self._budget.seconds)
-        # An estimate does not depend on the scales, so one sample is calibration enough.
+        limit = min(self._budget.left(), DEFAULT_TIMEOUT)
         precision = "int8" if is_quantised(model.graph) else self._precision
+        # An estimate does not depend on the scales, so one sample is calibration enough.
         samples = [new.split.feed(self._job.baseline.samples[0])] if precision == "int8" else []
-        request = Request(
-            precision, samples, ranges=new.split.trained_ranges, timeout=self._budget.left()
-        )
+        request = Request(precision, samples, ranges=new.split.trained_ranges, timeout=limit)
         build = compiler.build(proto, request=request)
         if not build.ok or build.estimate is None:
             self._budget.left()

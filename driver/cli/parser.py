@@ -150,7 +150,7 @@ def _add_rewriting(parser: argparse.ArgumentParser) -> None:
 def _add_host(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("what does not suit the NPU").add_argument
     add("--split-host", action="store_true", help="move it to OUT.pre.onnx and OUT.post.onnx")
-    text = "the most of the work that may move (default 20)"
+    text = "the share of the multiply-adds that may move (default 20)"
     add("--max-host-share", type=float, metavar="PERCENT", help=text)
 
 

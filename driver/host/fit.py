@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import shlex
 from collections.abc import Sequence
 from dataclasses import asdict, replace
+from itertools import accumulate
 from typing import Any
 
 import onnx_ir as ir
 
 from ...irgraph.names import all_values, origin
-from ...irgraph.query import is_op
+from ...irgraph.query import is_op, reads
 from ...irgraph.regions import Region
 from ...passes.api import Pass, Rule
 from ..job import Draft, Job
@@ -83,7 +85,7 @@ def _percent(share: float) -> str:
 
 def _suggest(draft: Draft, split: Split) -> None:
     kept = _percent(split.npu_share)
-    advice = f"--split-host makes the model legal, with {kept} of the work on the NPU."
+    advice = f"--split-host makes the model legal, with {kept} of its multiply-adds on the NPU."
     draft.report.problems = [
         replace(each, advice=f"{each.advice} {advice}".lstrip()) if each.blocks else each
         for each in draft.report.problems
@@ -96,7 +98,7 @@ def _record(splitter: Splitter, split: Split, traps: Sequence[Trap]) -> dict[str
     return {
         "split": True,
         "npu_share": split.npu_share,
-        "summary": f"{_percent(split.npu_share).capitalize()} of the work stays on the NPU.",
+        "summary": f"The NPU keeps {_percent(split.npu_share)} of the multiply-adds.",
         "parts": {name: asdict(outline(model)) for name, model in split.host.items()},
         "causes": [
             {"node": origin(node), "op_type": node.op_type, "reason": reason}
@@ -120,14 +122,14 @@ def _obstacle(splitter: Splitter) -> dict[str, Any]:
         after = work.share(cutter.descendants([node]))
         summary = (
             f"{origin(node)} ({node.op_type}) lies in the middle, with {_percent(after)} of the"
-            f" work after it. Any one cut leaves the host over {limit:g}% of the work."
+            f" multiply-adds after it. Any one cut leaves the host over {limit:g}% of them."
         )
         kept = _percent(1 - work.share(best.host))
         choices.append(f"Take the best cut, with {kept} on the NPU: add --max-host-share {needed}.")
-        if names := _outputs_before(splitter):
+        if names := ",".join(_outputs_before(splitter)):
             choices.append(
-                f"Stop before it with --outputs {','.join(names)}, and export what follows it as"
-                " a second model, so that the NPU runs both."
+                f"Stop before it with --outputs {shlex.quote(names)}, and export what follows it"
+                " as a second model, so that the NPU runs both."
             )
     choices.append("Replace the refused nodes in the source model, or by a rule (--plugin).")
     return {
@@ -141,10 +143,11 @@ def _obstacle(splitter: Splitter) -> dict[str, Any]:
 
 
 def _innermost(splitter: Splitter) -> ir.Node:
-    """The refused node that drags the larger of the host's parts furthest into the model."""
-    best, share = splitter.best, splitter.work.share
-    inward = best.pre[::-1] if share(best.pre) > share(best.post) else best.post
-    return next(node for node in (*inward, *splitter.blocked) if node in splitter.blocked)
+    """The refused node that is nearest to halfway through the multiply-adds."""
+    nodes, is_live = splitter.parts.live, splitter.parts.is_live
+    done = dict(zip(nodes, accumulate(splitter.work.share([node]) for node in nodes)))
+    on_the_way = [node for node in splitter.blocked if any(map(is_live, reads(node)))]
+    return min(on_the_way or splitter.blocked, key=lambda node: abs(done[node] - 0.5))
 
 
 def _outputs_before(splitter: Splitter) -> list[str]:

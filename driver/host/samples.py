@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from ...errors import InputError
 from ...frontend.samples import normalise
+from ...irgraph.query import is_random
 from ...verify.inputs import Sample
 from ...verify.runtime import CannotRun
 from ..baseline import input_specs
@@ -24,6 +25,14 @@ def npu_samples(job: Job, split: Split, *, calibrates: bool) -> tuple[Sequence[S
     if "pre" not in split.host and all(spec in own for spec in images or floats):
         return job.samples if own == specs else [inputs_for(npu, x) for x in job.samples], True
 
+    unknown = {node.op_type for node in job.original.stood_in if not is_random(node)}
+    first = split.host["pre"].graph if "pre" in split.host else ()
+    if calibrates and (lacking := sorted(unknown.intersection(node.op_type for node in first))):
+        raise InputError(
+            f"onnxruntime cannot run {lacking[0]} in the host's first part, so no samples reach the"
+            " NPU to calibrate on. Split without --compile, then compile the NPU's model with"
+            " --data for its own inputs."
+        )
     samples = (normalise(sample, specs, options.mean, options.std) for sample in job.samples)
     # Noise may not be what the first part gives, so made-up samples pass through it as well.
     chosen = samples if len(job.samples) or calibrates else job.baseline.samples

@@ -19,9 +19,11 @@ Key = int | tuple[int, int]
 
 def before_and_after(example: Example) -> Markup:
     """One rule's first rewrite."""
+    has_input = any(source < 0 for node in example.before for source in node.inputs)
+    nothing = tag("p.nothing", "no node" if has_input else "a constant")
     sides = (
-        tag("div.side", tag("span", title), _draw(nodes, title.lower()))
-        for title, nodes in (("Before", example.before), ("After", example.after))
+        tag("div.side", tag("span", side), _draw(nodes, side) if nodes else nothing)
+        for side, nodes in (("before", example.before), ("after", example.after))
     )
     caption = tag(
         "figcaption",
@@ -88,8 +90,6 @@ class _Layout:
 
 
 def _draw(nodes: Sequence[Sketch], side: str) -> Markup:
-    if not nodes:
-        return tag("p.nothing", "no node")
     layout = _Layout(nodes)
     parts = [_edge(layout, edge) for edge in layout.edges]
     for key in layout.depth:

@@ -21,7 +21,7 @@ def _x(power: float) -> float:
 
 
 def _place(rewrite: Rewrite) -> float:
-    """Rounded away from the tolerance, so that no dot lands on the wrong side of it."""
+    """Bins end at the tolerance, so that no dot lands on the wrong side of it."""
     if rewrite.error == 0:
         return _EXACT_X
     if rewrite.error is None or rewrite.tolerance <= 0:

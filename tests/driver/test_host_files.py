@@ -106,6 +106,20 @@ def test_samples_reach_the_npu_through_the_front_end(cli):
     np.testing.assert_allclose(fed, np.arctan((raw - 128) / 64), atol=1e-6)
 
 
+def test_nothing_is_calibrated_behind_a_front_end_that_cannot_run(cli):
+    model = with_front_end()
+    model.graph.node[0].domain = "mine"
+    model.opset_import.append(onnx.helper.make_opsetid("mine", 1))
+    model.graph.value_info.append(onnx.helper.make_tensor_value_info("angles", 1, [1, 3, 12, 12]))
+    np.save("picture.npy", PICTURE["x"])
+    int8 = ["--compile", "--quantize", "int8", "--data", "picture.npy"]
+    code, said = cli(model, "--split-host", *int8)
+    assert code == 2 and "cannot run Atan" in said and not files()
+
+    code, said = cli(model, "--split-host")
+    assert code == 1 and "Not checked as a whole" in said and files() == ["m.onnx", "m.pre.onnx"]
+
+
 def test_the_check_and_the_compiler_share_one_mean(tmp_path):
     def compile_(mean, options):
         model, output = with_tail([], ["features"]), tmp_path / "m.onnx"
