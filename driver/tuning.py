@@ -25,7 +25,6 @@ from .stages import is_quantised
 
 LEAST_GAIN = 0.01  # Less is not worth leaving the measured defaults for.
 MOST_TRAFFIC = 1.1  # Times the default's. Work moved into layers that cost no cycles shows here.
-KEPT = "kept"
 
 
 @dataclass(frozen=True)
@@ -151,10 +150,11 @@ class _Tuner:
             return
         estimate, best = build.estimate, self.best.estimate
         self._default = self._default or estimate
-        outcome = (best and objection(estimate, best, self._default)) or KEPT
+        against = best and objection(estimate, best, self._default)
+        outcome = against or ("kept" if new.flipped else "the start")
         figures = estimate.total, estimate.traffic_kb, len(estimate.cpu_layers)
         self.trials.append(Trial(change, outcome, *figures))
-        if outcome == KEPT:
+        if not against:
             self.best = replace(new, estimate=estimate)
 
     def record(self, failure: str, finished: bool) -> dict[str, Any]:

@@ -31,7 +31,7 @@ def unsized(model, name):
     return model
 
 
-def nms_detector():
+def nms_detector(most=20):
     tail = [
         node("Reshape", ["features", "rows"], ["flat"]),
         node("Sigmoid", ["flat"], ["unit"]),
@@ -42,7 +42,7 @@ def nms_detector():
     weights = {
         "rows": np.array([1, 6, 100]),
         "sizes": np.array([4, 2]),
-        "most": np.array([20]),
+        "most": np.array([most]),
         "iou": np.float32([0.5]),
     }
     return unsized(with_tail(tail, ["kept", "boxes"], weights, channels=6), "kept")

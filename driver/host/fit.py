@@ -8,6 +8,7 @@ from dataclasses import asdict, replace
 from itertools import accumulate
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
 from ...irgraph.names import all_values, origin
@@ -36,6 +37,7 @@ def fit(job: Job, plan: Plan, *, quantises: bool) -> Split:
     split = splitter.split(traps if splits else ())
     if splits and split:
         split.draft.report.host = _record(splitter, split, traps)
+        split.draft.report.notes += _blind_spots(job)
         traps = [trap for trap in traps if trap.node not in split.moved]
     else:
         if split:
@@ -106,6 +108,17 @@ def _record(splitter: Splitter, split: Split, traps: Sequence[Trap]) -> dict[str
         ],
         "choices": [],
     }
+
+
+def _blind_spots(job: Job) -> list[str]:
+    """A detector that finds nothing in the samples gives the same output whatever the NPU does."""
+    expected = job.baseline.expected
+    return [
+        f"The output {name} is empty or all zeros on the samples, so the check of the chain says"
+        " little about it. Give samples with something to find (--data)."
+        for name in (expected[0] if expected else ())
+        if all(isinstance(x[name], np.ndarray) and not x[name].any() for x in expected)
+    ]
 
 
 def _obstacle(splitter: Splitter) -> dict[str, Any]:

@@ -53,6 +53,12 @@ def test_only_the_nms_goes_to_the_host(target):
     assert [cause["node"] for cause in result.report.host["causes"]] == ["nms"]
 
 
+@pytest.mark.parametrize("most", [0, 20])
+def test_a_check_that_saw_no_detection_says_so(most):
+    notes = split(nms_detector(most)).report.notes
+    assert any("kept is empty or all zeros" in note for note in notes) == (most == 0)
+
+
 def test_a_front_end_and_a_tail_each_get_a_model():
     tail = [node("TopK", ["features", "k"], ["best", "where"], axis=1)]
     result = split(with_front_end(tail, ["where", "best"]))

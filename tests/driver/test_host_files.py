@@ -40,6 +40,14 @@ def test_the_parts_are_written_beside_the_model(cli):
     assert npuopt.Report.load("r.json").is_split
 
 
+def test_the_manuals_way_to_run_the_parts_works(cli):
+    cli(nms_detector(), "--split-host")
+    page = (Path(__file__).parents[2] / "docs/when-it-does-not-fit.md").read_text(encoding="utf-8")
+    scope = {"image": PICTURE["x"]}
+    exec(page.split("```python")[1].split("```")[0], scope)
+    np.testing.assert_array_equal(scope["tensors"]["kept"], run(nms_detector(), PICTURE)["kept"])
+
+
 def test_a_later_run_removes_the_parts_that_it_does_not_need(cli):
     external = {"save_as_external_data": True, "location": "in.data"}
     assert cli(with_front_end(), "--split-host", **external)[0] == 0
