@@ -176,6 +176,8 @@ def _transposed_window(node: ir.Node, kernel: Shape) -> Window:
         for size, stride, span, more, out in zip(sizes, window.strides, window.spans, extra, wanted)
     ]
     window = window._shared([max(0, total) for total in totals], mode == "SAME_UPPER")
+    if not argument(node, "output_shape"):
+        return window
     # A negative end means that the result runs on past the last tap.
     return replace(window, end=tuple(t if t < 0 else e for t, e in zip(totals, window.end)))
 

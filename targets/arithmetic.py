@@ -14,7 +14,6 @@ from ..irgraph.query import (
     scalar,
     shape,
     sole_reader,
-    use_count,
 )
 from .advice import ON_HOST
 from .constraint import constraint
@@ -88,7 +87,7 @@ def inference_mode(node: ir.Node) -> str | None:
     """Layers run in inference mode."""
     if node.op_type == "Dropout":
         return "it drops at random" if is_random(node) else None
-    updates = any(map(use_count, node.outputs[1:]))
+    updates = any(value.name != "" for value in node.outputs[1:])
     return "it is in training mode" if updates or argument(node, "training_mode") else None
 
 

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
+import hypothesis
 import numpy as np
 import onnx
 import onnx_ir as ir
@@ -14,6 +16,20 @@ from ..irgraph.query import Array, dtype, reads, shape
 from ..irgraph.store import ir_version_for, to_proto
 from ..verify.interpreter import interpret
 from ..verify.measure import measure_shapes
+
+
+class _Listing:
+    """Shows a failing model in ONNX's text syntax, with large weights as shapes only."""
+
+    def __init__(self, model: onnx.ModelProto) -> None:
+        self._model = model
+
+    def __repr__(self) -> str:
+        shown = copy.deepcopy(self._model)
+        for tensor in shown.graph.initializer:
+            if len(tensor.raw_data) > 64:
+                tensor.ClearField("raw_data")
+        return onnx.printer.to_text(shown)
 
 
 class ModelBuilder(GraphBuilder):
@@ -70,6 +86,8 @@ class ModelBuilder(GraphBuilder):
             name="model",
         )
         proto = to_proto(ir.Model(graph, ir_version=min(10, ir_version_for(self.opset))))
+        if hypothesis.currently_in_test_context():
+            hypothesis.note(_Listing(proto))
         onnx.checker.check_model(proto)
         return proto
 

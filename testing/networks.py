@@ -79,6 +79,47 @@ def _layer_norm(draw: st.DrawFn, net: ModelBuilder, x: ir.Value) -> ir.Value:
     return net.op("LayerNormalization", x, net.positive(size), net.weight(size), epsilon=1e-2)
 
 
+def _expanded_norm(draw: st.DrawFn, net: ModelBuilder, x: ir.Value) -> ir.Value:
+    axes = [draw(st.sampled_from([1, -1]))]
+    centred = net.op("Sub", x, net.reduce("ReduceMean", x, axes))
+    variance = net.reduce("ReduceMean", net.op("Pow", centred, 2.0), axes)
+    return net.op("Div", centred, net.op("Sqrt", net.op("Add", variance, 1e-2)))
+
+
+def _expanded_gelu(draw: st.DrawFn, net: ModelBuilder, x: ir.Value) -> ir.Value:
+    gate = net.op("Add", net.op("Erf", net.op("Div", x, math.sqrt(2))), 1.0)
+    return net.op("Mul", net.op("Mul", x, gate), 0.5)
+
+
+def _attention(draw: st.DrawFn, net: ModelBuilder, x: ir.Value) -> ir.Value:
+    *leading, rows, columns = range(rank(x))
+    keys = net.op("Transpose", net.op("Tanh", x), perm=[*leading, columns, rows])
+    scores = net.op("MatMul", net.op("Sigmoid", x), keys)
+    future = np.triu(np.ones(shape(scores)[-2:], bool), 1)
+    hidden = np.array(draw(st.sampled_from([-1e4, -3.4e38, -np.inf])), np.float32)
+    if draw(st.booleans()):
+        scores = net.op("Where", future, hidden, scores)
+    else:
+        scores = net.op("Add", scores, np.where(future, hidden, 0))
+    return net.op("MatMul", net.op("Softmax", scores, axis=-1), x)
+
+
+def _shuffle(draw: st.DrawFn, net: ModelBuilder, x: ir.Value) -> ir.Value:
+    batch, channels, *rest = shape(x)
+    if channels % 2 or draw(st.booleans()):
+        order = draw(st.lists(st.integers(-channels, channels - 1), min_size=1, max_size=6))
+        return net.op("Gather", x, np.array(order), axis=1)
+    halves = net.op("Reshape", x, [batch, 2, -1, math.prod(rest)])
+    return net.op("Reshape", net.op("Transpose", halves, perm=[0, 2, 1, 3]), shape(x))
+
+
+def _repeat(draw: st.DrawFn, net: ModelBuilder, x: ir.Value) -> ir.Value:
+    times = [draw(st.integers(1, 2)) for _ in shape(x)]
+    if draw(st.booleans()):
+        return net.op("Tile", x, times)
+    return net.op("Expand", x, [n if size == 1 else 1 for n, size in zip(times, shape(x))])
+
+
 def _pool(draw: st.DrawFn, net: ModelBuilder, x: ir.Value) -> ir.Value:
     kernel = [draw(st.integers(1, min(size, 3))) for size in shape(x)[2:]]
     op_type = draw(st.sampled_from(["MaxPool", "AveragePool"]))
@@ -125,11 +166,13 @@ def _resize(draw: st.DrawFn, net: ModelBuilder, x: ir.Value) -> ir.Value:
 _ANY_RANK: tuple[_Layer, ...] = (
     *(_activation, _arithmetic, add_batchnorm, _softmax, _reduce, _transpose, _slice, _split),
     *(add_dense, _layer_norm, _flatten_by_shape),
+    *(_expanded_norm, _expanded_gelu, _attention, _shuffle, _repeat),
 )
 _SPATIAL: tuple[_Layer, ...] = (
     *(add_conv, add_conv, add_conv, add_batchnorm, _pool, _pad, _wide_depthwise, _resize),
     lambda draw, net, x: add_conv(draw, net, x, transposed=True),
     lambda draw, net, x: net.op("GlobalAveragePool", x),
+    lambda draw, net, x: net.op("PRelu", x, net.weight(shape(x)[1], *[1] * (rank(x) - 2))),
 )
 
 

@@ -37,7 +37,7 @@ _REPEATED = 16_384  # If it only repeats its input.
 _COMPUTED = 131_072  # If it is a table, such as a position bias.
 _NEEDED = 1 << 27  # If it is a layer's weight, or the target cannot compute it.
 _REPEATERS = ("Expand", "Tile", "ConstantOfShape", "Concat")
-_LAYERS = ("Conv", "ConvTranspose", "Gemm", "BatchNormalization")
+_LAYERS = ("Conv", "ConvTranspose", "Gemm", "BatchNormalization")  # These want stored weights.
 _SWELLS = "its result would swell the file"
 
 
@@ -98,8 +98,7 @@ def fold_constants(node: ir.Node, new: Builder) -> Replacement:
     if not (outputs := _foldable_outputs(node)):
         return None
     repeats = is_op(node, *_REPEATERS)
-    layers = _LAYERS if repeats else (*_LAYERS, "MatMul")  # A MatMul takes a computed side too.
-    is_weight = any(readers(value, *layers) for value in outputs)
+    is_weight = any(readers(value, *_LAYERS) for value in outputs)
     allowed = max(_stored_size(node), _REPEATED if repeats else _COMPUTED)
     if repeats and _expected_size(outputs) > allowed and not is_weight:
         smaller = _as_expand(node, new)

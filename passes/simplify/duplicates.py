@@ -7,7 +7,15 @@ from collections.abc import Hashable
 import onnx_ir as ir
 
 from ...irgraph.kinds import QUANTISERS
-from ...irgraph.query import attribute_key, is_constant, is_random, operands, readers
+from ...irgraph.query import (
+    attribute_key,
+    is_constant,
+    is_random,
+    operands,
+    readers,
+    require,
+    used_outputs,
+)
 from ...irgraph.regions import place_of
 from ..api import Builder, Replacement, rule
 
@@ -26,6 +34,21 @@ def _key(node: ir.Node) -> Hashable:
     return (node.version, outputs, attribute_key(node), tuple(map(_input_key, node.inputs)))
 
 
+def _can_share(node: ir.Node, twin: ir.Node, new: Builder) -> bool:
+    """Whether the target's limits let the readers of both nodes read the same tensors."""
+    ours, theirs = ([r for value in each.outputs for r in readers(value)] for each in (node, twin))
+    if sorted(each.op_type for each in ours) == sorted(each.op_type for each in theirs):
+        return True  # Most likely the readers merge next.
+
+    def violations() -> int:
+        return sum(len(new.target.violations(reader)) for reader in ours + theirs)
+
+    before = violations()
+    for value in (*used_outputs(node), *used_outputs(twin)):
+        new.op("Identity", value)  # One more reader, which is dropped with the proposal's scraps.
+    return violations() <= before
+
+
 @rule()
 def merge_duplicates(node: ir.Node, new: Builder) -> Replacement:
     """Use the result of an earlier node that has the same operator, inputs and attributes."""
@@ -42,6 +65,7 @@ def merge_duplicates(node: ir.Node, new: Builder) -> Replacement:
             both_outputs = twin.outputs[0].is_graph_output() and node.outputs[0].is_graph_output()
             if is_random(node) or (both_outputs and node.op_type == "Identity"):
                 return None
+            require(_can_share(node, twin, new), "a reader needs a copy of its own")
             new.relies_on(twin)
             return twin.outputs
     return None

@@ -110,6 +110,18 @@ def test_it_folds_where_the_size_of_the_map_is_unknown():
     assert op_types(after) == ["Resize", "Conv"]
 
 
+def test_before_opset_14_more_outputs_mean_training():
+    body = "t = Conv(x, w) y, a, b, d, e = BatchNormalization(t, c, c, c, c)"
+    before = model("float[1,3,3,3] x", body, 11, "float[1,3,3,3] y", **WEIGHTS)
+    assert_declines(fold_into_previous_layer, before, "training")
+
+
+@pytest.mark.parametrize("size", ['auto_pad="SAME_UPPER"', "output_shape=[8,8]"])
+def test_it_folds_into_a_transposed_conv_whose_stride_passes_its_kernel(size):
+    body = f"t = ConvTranspose<strides=[3,3], {size}>(x, w) y = {NORM}"
+    assert_rewrites(fold_into_previous_layer, model("float[1,3,3,3] x", body, **WEIGHTS))
+
+
 GELU = "d = Div(t, root) e = Erf(d) a = Add(e, one) p = Mul(t, a) h = Mul(p, half)"
 NEAR_MISSES = {
     fold_into_previous_layer: [

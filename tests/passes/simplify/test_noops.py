@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from text_models import model
 
+import npuopt
 from npuopt.passes.simplify.duplicates import merge_duplicates
 from npuopt.passes.simplify.noops import (
     drop_default_inputs,
@@ -123,6 +124,17 @@ def test_a_value_is_computed_once(net, sizes, copies, are_outputs):
     before = net.finish(*twins) if are_outputs else net.finish(net.op("Sum", *twins))
     after = op_types(assert_rewrites(merge_duplicates, before).model)
     assert after.count("Mul") == after.count("Elu") == 1
+
+
+def test_copies_that_the_target_needs_stay_apart():
+    @npuopt.constraint("Tanh")
+    def own_input(node):
+        return None if npuopt.used_once(node.inputs[0]) else "its input is shared"
+
+    chip = npuopt.Target(name="chip", limits=(own_input.at(source="assumed"),))
+    before = model("float[3] x", "a = Neg(x) b = Neg(x) y = Tanh(a) y1 = Relu(b)")
+    assert_declines(merge_duplicates, before, "a copy of its own", target=chip)
+    assert_rewrites(merge_duplicates, before)
 
 
 NEAR_MISSES = {
