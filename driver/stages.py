@@ -9,7 +9,7 @@ import onnx_ir as ir
 from ..errors import CheckError
 from ..frontend.interface import settle_output_shapes
 from ..irgraph.kinds import QUANTISERS
-from ..irgraph.names import make_names_plain
+from ..irgraph.names import make_names_plain, origin
 from ..irgraph.query import static_shape
 from ..irgraph.store import share_equal_constants
 from ..passes.api import Stage
@@ -80,8 +80,8 @@ def _problems(
     target, opset = plan.target, model.opset_imports[""]
     menders = {rule.name for each in plan.passes for rule in each.rules if rule.mends}
     is_readable = target.min_opset <= opset <= target.max_opset
-    if not is_readable and not stubborn:
-        stubborn = dict.fromkeys(list(model.graph)[:1], "the pass convert-opset was skipped")
+    if not is_readable:
+        stubborn = _still_standing(stubborn, model.graph)
     problems = []
     for node in model.graph:
         found = target.violations(node)
@@ -100,6 +100,14 @@ def _problems(
     if not any(each.blocks for each in problems) and target.has("static_shapes"):
         problems += _unknown_shapes(model.graph)
     return list(dict.fromkeys(problems))
+
+
+def _still_standing(stubborn: dict[ir.Node, str], graph: ir.Graph) -> dict[ir.Node, str]:
+    """The stubborn nodes, or their heirs at the opset that was settled on. Never none."""
+    reasons = {(origin(node), node.op_type): reason for node, reason in stubborn.items()}
+    found = {n: reasons[key] for n in graph if (key := (origin(n), n.op_type)) in reasons}
+    reason = next(iter(reasons.values()), "the pass convert-opset was skipped")
+    return found or dict.fromkeys(list(graph)[:1], reason)
 
 
 def _unknown_shapes(graph: ir.Graph) -> list[Problem]:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from ..irgraph.kinds import operators
-from . import arithmetic, tensors, windows
+from . import arithmetic, tensors, window_faults, windows
 from .common import COMMON_LIMITS
+from .constraint import Severity
 from .target import Target
 
 
@@ -13,6 +14,8 @@ def _sheet(rows: str) -> str:
 
 
 _KERNEL_TIP = "RKNN Toolkit Trouble Shooting 1.7.5, chapter 9, tip 1"
+_ACUITY = "assumed: measured in acuitylite 6.57.1, a relative of this toolkit's importer"
+_OLD_RUNTIME = "measured: onnxruntime 1.5.2, which this toolkit ships with, gives another shape"
 
 _RK1808 = Target(
     name="rk1808",
@@ -46,6 +49,7 @@ _RK1808 = Target(
         windows.no_ceil_mode.at(source=_sheet("rows 18-20; assumed for AveragePool")),
         tensors.plain_pad.at(source=_sheet("rows 27-35")),
         tensors.zero_pad_value.at(source=_sheet("rows 27-35")),
+        tensors.zeros_before_conv.at(source=_sheet("rows 6-8")),
         tensors.unpadded_batch.at(source=_sheet("rows 27-35")),
         tensors.unexpanded_batch.at(source=_sheet("rows 120-121")),
         tensors.plain_resize.at(source=_sheet("rows 72-77")),
@@ -60,6 +64,8 @@ _RK1808 = Target(
         arithmetic.scalar_pow.at(source=_sheet("row 98")),
         arithmetic.softmax_has_batch.at(source=_sheet("rows 46 and 56")),
         arithmetic.single_lstm_batch.at(source=_sheet("row 71")),
+        window_faults.no_pad_before_pool.at(source=_ACUITY, severity=Severity.FAULT),
+        window_faults.explicit_transposed_padding.at(source=_OLD_RUNTIME, severity=Severity.FAULT),
         *COMMON_LIMITS,
     ),
     preferences={

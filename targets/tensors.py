@@ -11,6 +11,7 @@ from ..irgraph.query import (
     is_tensor,
     operands,
     rank,
+    readers,
     shape,
     static_shape,
     used_outputs,
@@ -40,6 +41,15 @@ def static_shapes(node: ir.Node) -> str | None:
             return f"its {name} input is computed"
     if any(static_shape(value) is None and is_tensor(value) for value in used_outputs(node)):
         return "the size of its result depends on the data"
+    return None
+
+
+@constraint(advice="Cut it off with --outputs, or export the model without the empty input.")
+def no_empty_tensors(node: ir.Node) -> str | None:
+    """Every computed tensor has at least one element."""
+    for value in (*operands(node), *used_outputs(node)):
+        if not is_constant(value) and 0 in (static_shape(value) or ()):
+            return f"it handles one of shape {list(shape(value))}"
     return None
 
 
@@ -77,6 +87,15 @@ def zero_pad_value(node: ir.Node) -> str | None:
     """A constant Pad adds zeros."""
     pad = Pad.of(node)
     return f"it adds {pad.fill:g}" if pad.mode == "constant" and pad.fill != 0 else None
+
+
+@constraint("Pad", reads_consumers=True)
+def zeros_before_conv(node: ir.Node) -> str | None:
+    """A Pad that a Conv reads adds zeros."""
+    mode = Pad.of(node).mode
+    return (
+        f"its mode is {mode}" if mode != "constant" and readers(node.outputs[0], "Conv") else None
+    )
 
 
 @constraint("Pad")

@@ -10,7 +10,7 @@ from legalizing import count, leaves, mends, one, refusing, weight_count
 from npuopt.passes.decompose import movement
 from npuopt.passes.decompose.resize import resize_by_weights, resize_line_as_plane
 from npuopt.passes.decompose.selection import runs
-from npuopt.testing import builders, op_types, shapes
+from npuopt.testing import ModelBuilder, builders, op_types, shapes
 
 route = movement.route_by_constant_indices
 INDICES = ((2, 1), np.int64)
@@ -89,6 +89,15 @@ def test_every_pad_mode(sizes, mode, data):
     fill = data.draw(st.sampled_from([None, 1.5, -math.inf])) if mode == "constant" else None
 
     mends(movement.pad_by_concat, one("Pad", sizes, pads, fill, opset=19, mode=mode))
+
+
+@pytest.mark.parametrize("mode", ["reflect", "edge"])
+def test_a_mirrored_border_before_a_conv(mode):
+    net = ModelBuilder()
+    padded = net.op("Pad", net.input([1, 2, 5, 5]), [0, 0, 1, 2, 0, 0, 2, 1], mode=mode)
+    model = net.finish(net.op("Conv", padded, net.weight(2, 2, 3, 3)))
+
+    assert count(mends(movement.pad_by_concat, model), "Pad") == 0
 
 
 def test_a_large_border_does_not_swell_the_file():
