@@ -15,6 +15,7 @@ import warnings
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -88,7 +89,7 @@ def cases(only: str, every: int) -> Iterator[Case]:
             yield case
 
 
-def judge(case: Case, target: str) -> tuple[str, str]:
+def judge(case: Case, target: str, keep: Path | None = None) -> tuple[str, str]:
     """The outcome (legal, illegal, wrong or raised), and why."""
     shapes = {name: data.shape for name, data in case.feed.items()}
     try:
@@ -102,6 +103,9 @@ def judge(case: Case, target: str) -> tuple[str, str]:
     if not case.passes(result.model):
         return "wrong", "it no longer gives the expected outputs"
     if result.report.legal:
+        if keep:
+            onnx.save(result.model, keep / f"{case.name}.onnx")
+            np.savez(keep / f"{case.name}.npz", *case.feed.values(), *case.expected)
         return "legal", ""
     return "illegal", "; ".join(sorted({problem.reason for problem in result.report.blockers}))
 
@@ -112,11 +116,14 @@ def main() -> int:
     parser.add_argument("--every", type=int, default=1, metavar="N", help="run one test in N")
     parser.add_argument("--only", default="", metavar="TEXT", help="tests with TEXT in their name")
     parser.add_argument("--list", action="store_true", help="also name those that stay illegal")
+    parser.add_argument("--keep", type=Path, metavar="DIR", help="save the legal results here")
     args = parser.parse_args()
+    if args.keep:
+        args.keep.mkdir(parents=True, exist_ok=True)
 
     counts: Counter[str] = Counter()
     for case in cases(args.only, args.every):
-        outcome, why = judge(case, args.target)
+        outcome, why = judge(case, args.target, args.keep)
         counts[outcome] += 1
         if outcome in ("wrong", "raised") or (args.list and outcome == "illegal"):
             print(f"{outcome} {case.name}: {' '.join(why.split())[:300]}", flush=True)
