@@ -97,7 +97,7 @@ def fix_input_shapes(graph: ir.Graph, shapes: GivenShapes) -> list[str]:
         value.shape = ir.Shape(sizes)
 
     for value in graph.inputs:
-        if value.type is None or not is_tensor(value):
+        if not value.dtype or not is_tensor(value):
             raise InputError(
                 f"The input {value.name!r} is not a plain tensor, and an NPU takes only those."
                 " Export the model with tensors as its inputs."

@@ -7,6 +7,7 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from unicodedata import normalize
 
 from ..errors import InputError
 from . import images
@@ -139,7 +140,10 @@ def _several(line: str, path: Path, number: int, inputs: int) -> tuple[Path, ...
 
 def _locate(name: str, folder: Path) -> Path | None:
     bare = name[1:-1] if name[0] + name[-1] in ('""', "''", "\u201c\u201d") else name
-    for spelling in dict.fromkeys((name, bare, bare.replace("\\", "/"))):
+    spellings = [name, bare, bare.replace("\\", "/")]
+    # macOS stores an accent as a character of its own, and other systems do not.
+    spellings += [normalize("NFC", spellings[-1]), normalize("NFD", spellings[-1])]
+    for spelling in dict.fromkeys(spellings):
         for base in (folder, Path()):
             # A line that is no path at all can be too long, or name an unknown user's home.
             with suppress(OSError, RuntimeError):

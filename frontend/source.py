@@ -13,6 +13,7 @@ import onnx_ir as ir
 
 from ..errors import InputError
 from ..irgraph.edit import Editor
+from ..irgraph.names import origin
 from ..irgraph.query import Array
 from ..irgraph.shapes import refresh
 from . import interface
@@ -54,10 +55,21 @@ class Source:
         for value in graph.inputs:
             self.bounds.require_size(value)
         for node in graph:
-            refresh(node)
+            _infer_shapes(node)
             for value in node.outputs:
                 self.bounds.require_size(value)
         return loaded.model
+
+
+def _infer_shapes(node: ir.Node) -> None:
+    """This is the first that looks at a node's inputs and attributes, which may be anything."""
+    try:
+        refresh(node)
+    except (LookupError, ValueError, TypeError, ArithmeticError, ir.serde.SerdeError) as error:
+        raise InputError(
+            f"The node {origin(node)!r} is not a valid {node.op_type}: its inputs or attributes"
+            f" are malformed ({error}). Export the model again."
+        ) from None
 
 
 def as_onnx(

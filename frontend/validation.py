@@ -53,9 +53,30 @@ def validate_proto(proto: onnx.ModelProto, label: str, bounds: Bounds) -> None:
             f"{label} has opset {opset}, and the installed onnx and onnxruntime can check opset"
             f" {newest_opset()} at most. Upgrade them, or export the model at an older opset."
         )
+    # Protobuf hands over as bytes the text that it cannot decode.
+    if garbled := next((text for text in _texts(proto) if isinstance(text, bytes)), None):
+        raise InputError(
+            f"{label} holds text that is not UTF-8 ({garbled[:40]!r}): it is damaged, or its names"
+            " are in another encoding. Download or export it again."
+        )
     count, depth = _inlined_size(proto, label)
     bounds.require("max_nesting", depth, f"{label} nests graphs {depth} deep")
     bounds.require("max_nodes", count, f"{label} has {count:,} nodes")
+
+
+def _texts(proto: onnx.ModelProto) -> Iterator[str | bytes]:
+    """The names and descriptions in a model."""
+    yield from (proto.producer_name, proto.producer_version, proto.domain, proto.doc_string)
+    yield from (opset.domain for opset in proto.opset_import)
+    yield from (text for entry in proto.metadata_props for text in (entry.key, entry.value))
+    for graph, _ in graphs_of(proto.graph):
+        for part in (graph, *graph.input, *graph.output, *graph.initializer, *graph.node):
+            yield from (part.name, part.doc_string)
+        for value in (*graph.input, *graph.output):
+            yield from (size.dim_param for size in value.type.tensor_type.shape.dim)
+        for node in graph.node:
+            yield from (node.op_type, node.domain, *node.input, *node.output)
+            yield from (attribute.name for attribute in node.attribute)
 
 
 def _inlined_size(proto: onnx.ModelProto, label: str) -> tuple[int, int]:

@@ -156,6 +156,7 @@ class Conv:
 
 
 def _conv_geometry(node: ir.Node) -> tuple[Window, int, int, int]:
+    require(rank(node.inputs[1]) > 2, "its weight has no kernel")
     first, second, *kernel = shape(node.inputs[1])
     group: int = argument(node, "group")
     if node.op_type == "Conv":

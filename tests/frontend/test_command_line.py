@@ -209,6 +209,11 @@ def nested(depth):
     return parse(f"g (float[1] x, bool c) => (float[1] y{depth}) {{ {body} }}").SerializeToString()
 
 
+def untyped(model):
+    model.graph.input[0].type.tensor_type.elem_type = TensorProto.UNDEFINED
+
+
+MALFORMED = "g (float x, float[1,1,1] w) => (float y) { y = ConvTranspose(x, w) }"
 GOOD = net().SerializeToString()
 HUGE = "g (float[1,3,99999,99999] x) => (float[1,3,?,?] y) { y = Relu(x) }"
 BAD = {
@@ -228,6 +233,9 @@ BAD = {
     "weights outside": (external("../w.bin"), [], "../w.bin, which is outside"),
     "cycle": (edited(lambda m: m.graph.node[0].input.__setitem__(0, "y")), [], "cycle"),
     "undefined": (edited(lambda m: m.graph.node[2].input.__setitem__(0, "lost")), [], "'lost'"),
+    "garbled name": (GOOD.replace(b"conv", b"\xbe\xed\xbb\xfd"), [], "not UTF-8"),
+    "untyped input": (edited(untyped), [], "not a plain tensor"),
+    "malformed node": (parse(MALFORMED).SerializeToString(), [], "not a valid ConvTranspose"),
     "unknown input": (GOOD, ["--input-shape", "image:1,3,8,8"], "x [1,3,8,8]"),
     "wrong rank": (GOOD, ["--input-shape", "3,8,8"], "x [1,3,8,8]"),
     "bad shape": (GOOD, ["--input-shape", "1,3,H,W"], "fixed sizes"),

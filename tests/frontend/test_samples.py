@@ -1,3 +1,4 @@
+import itertools
 import os
 
 import numpy as np
@@ -149,6 +150,13 @@ def pictures(tmp_path):
 def test_lists(pictures, text, encoding):
     (path := pictures.parent / "list.txt").write_bytes(text.encode(encoding))
     np.testing.assert_array_equal(loaded(path)[:, 0], STACK[:2])
+
+
+@pytest.mark.parametrize("names", itertools.permutations(["caf\u00e9.png", "cafe\u0301.png"]))
+def test_an_accent_is_found_however_it_is_stored(pictures, names):
+    (pictures / "b.PNG").rename(pictures / names[0])
+    (pictures / "list.txt").write_text(names[1], encoding="utf-8")
+    np.testing.assert_array_equal(loaded(pictures / "list.txt")[0, 0], STACK[1])
 
 
 @pytest.mark.parametrize(
