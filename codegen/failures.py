@@ -71,7 +71,7 @@ def _native(log: str) -> tuple[str, str] | None:
         return found[2], found[1]
     if found := _find(r"^(?:<unknown>|\S+:\d+|loc\().*?\berror: (.*)", log):
         return found[1], ""
-    if found := _find(r"^.*(?:\bASSERT\b|LLVM ERROR|what\(\):|RKNN_ERR_).*", log):
+    if found := _find(r"^.*(?:\bASSERT(?:_FS)?\b|LLVM ERROR|what\(\):|RKNN_ERR_).*", log):
         return re.sub(r"\S*/(?=\w+\.c)", "", found[0]), ""
     if found := _find(r"^(Segmentation fault|Aborted|Killed|Floating point exception)", log):
         # The innermost frames are the signal handler's, up to the first in the C library.

@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from ..irgraph.attention import attention_ending_at, swaps_last_axes
 from ..irgraph.kinds import RESHAPES, UNARY
-from ..irgraph.patterns import Normalization, normalization_ending_at
+from ..irgraph.patterns import Normalization, normalization_ending_at, with_scalar
 from ..irgraph.query import (
     Shape,
     argument,
@@ -23,6 +23,7 @@ from ..irgraph.query import (
     sole_reader,
     used_once,
 )
+from ..irgraph.views import reduced_axes
 from .constraint import constraint
 
 # A compiler may carry a Transpose through these, up to the next one.
@@ -152,3 +153,20 @@ def rms_norm_divides(node: ir.Node) -> str | None:
     if any(map(is_constant, node.inputs)) or not any(map(inverted_root, node.inputs)):
         return None
     return "it multiplies by the reciprocal"
+
+
+@constraint("Sub")
+def no_channel_sum_in_sub(node: ir.Node) -> str | None:
+    """A Sub does not broadcast a sum over the channels."""
+    for value in operands(node):
+        total = producer(value, "ReduceSum")
+        if total is not None and rank(value) == 4 and reduced_axes(total) == [1]:
+            return None if shape(value) == shape(node.outputs[0]) else f"{value.name} is one"
+    return None
+
+
+@constraint("Div")
+def no_written_softsign(node: ir.Node) -> str | None:
+    """x / (1 + |x|), which the compiler fuses into an operator that the chip lacks, is not a Div."""
+    size = producer(with_scalar(producer(node.inputs[1], "Add"), 1), "Abs")
+    return "it is Softsign" if size is not None and size.inputs[0] is node.inputs[0] else None

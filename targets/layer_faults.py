@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
 
 import numpy as np
@@ -13,7 +12,9 @@ from ..irgraph.query import (
     argument,
     axis_of,
     constant,
+    dtype,
     is_constant,
+    is_float,
     operand,
     optional_operand,
     producer,
@@ -23,7 +24,7 @@ from ..irgraph.query import (
     used_once,
 )
 from ..irgraph.schemas import signature_of
-from ..irgraph.views import Resize
+from ..irgraph.views import Resize, reduced_axes, slice_ranges
 from .advice import ON_HOST
 from .constraint import Constraint, constraint
 from .fusion_faults import silu_product
@@ -84,9 +85,9 @@ def indices_from_the_front(node: ir.Node) -> str | None:
 
 @constraint("Gather")
 def flat_gather_indices(node: ir.Node) -> str | None:
-    """A Gather along a later axis has indices with at most one axis."""
+    """A Gather's indices have at most one axis."""
     count = rank(node.inputs[1])
-    return f"they have {count}" if count > 1 and axis_of(node) else None
+    return f"they have {count}" if count > 1 else None
 
 
 @constraint("Resize", "Upsample")
@@ -102,30 +103,6 @@ def exact_resize(node: ir.Node) -> str | None:
     if has_one_whole_factor and is_centred:
         return None
     return f"it has {resize.coordinates} coordinates and rounds by {resize.rounding}"
-
-
-@constraint("Gemm")
-def plain_gemm(node: ir.Node) -> str | None:
-    """A Gemm transposes and scales only constant weights, and its bias is a constant row."""
-    if argument(node, "transA"):
-        return "it sets transA"
-    if not is_constant(node.inputs[1]) and (
-        argument(node, "transB") or argument(node, "alpha") != 1
-    ):
-        return "it transposes or scales computed weights"
-    bias, columns = optional_operand(node, 2), shape(node.outputs[0])[1]
-    if bias is None or (is_constant(bias) and shape(bias) in ((columns,), (1, columns))):
-        return None
-    return f"its bias has the shape {list(shape(bias))}" if is_constant(bias) else "C is computed"
-
-
-@constraint("MatMul")
-def ranked_left_factor(node: ir.Node) -> str | None:
-    """A matrix that multiplies a batch of matrices from the left has as many axes as they do."""
-    left, right = shape(node.inputs[0]), shape(node.inputs[1])
-    if 2 <= len(left) < len(right) and math.prod(right[:-2]) > 1:
-        return f"it multiplies {list(left)} by {list(right)}"
-    return None
 
 
 @constraint("LayerNormalization")
@@ -165,3 +142,57 @@ def no_skipped_recurrent_inputs(node: ir.Node) -> str | None:
 def gru_history_is_read(node: ir.Node) -> str | None:
     """A GRU's first output is read."""
     return "only its last state is" if not use_count(node.outputs[0]) else None
+
+
+@constraint("PRelu")
+def per_channel_prelu(node: ir.Node) -> str | None:
+    """PRelu has one slope, or one for each channel."""
+    sizes = (1,) * (rank(node.inputs[0]) - rank(node.inputs[1])) + shape(node.inputs[1])
+    varying = [axis for axis, size in enumerate(sizes) if size > 1]
+    return f"its slope varies along axes {varying}" if set(varying) - {1} else None
+
+
+def _is_whole(x: ir.Value) -> bool:
+    product = producer(x, "Mul")
+    return all(producer(f, "Floor", "Sign") for f in (product.inputs if product else [x]))
+
+
+@constraint("Cast")
+def whole_before_cast(node: ir.Node) -> str | None:
+    """A Cast to integers may be dropped, so it is given whole numbers."""
+    x = operand(node)
+    if is_float(x) and dtype(node.outputs[0]).kind in "iu" and not _is_whole(x):
+        return "it has to drop a fraction"
+    return None
+
+
+@constraint("ReduceMean", "ReduceSum")
+def batch_reduced_alone(node: ir.Node) -> str | None:
+    """A sum or mean over the first of three or more axes is over that axis alone."""
+    axes = reduced_axes(node)
+    is_mixed = len(axes) > 1 and axes[0] == 0 and rank(node.inputs[0]) > 2
+    return f"it is over axes {axes}" if is_mixed else None
+
+
+@constraint("Slice")
+def plain_reversal(node: ir.Node) -> str | None:
+    """A Slice that steps backwards reverses all of one axis, and does nothing else."""
+    kept, sizes = slice_ranges(node), shape(node.inputs[0])
+    steps = argument(node, "steps") or [1]
+    is_whole = tuple(map(len, kept)) == sizes
+    return None if min(steps) > 0 or (steps == [-1] and is_whole) else f"its steps are {steps}"
+
+
+def weighted_gathers(add: ir.Node) -> list[ir.Node]:
+    """The Gathers by a constant list whose results this Add takes, times a constant."""
+    products = filter(None, (producer(term, "Mul") for term in add.inputs))
+    factors = [x for mul in products if any(map(is_constant, mul.inputs)) for x in mul.inputs]
+    gathers = filter(None, (producer(factor, "Gather") for factor in factors))
+    return [node for node in gathers if is_constant(node.inputs[1]) and rank(node.inputs[1]) == 1]
+
+
+@constraint("Add")
+def no_gather_resize(node: ir.Node) -> str | None:
+    """An image is not resampled as a weighted sum of Gathers."""
+    is_image = rank(node.outputs[0]) == 4
+    return "it is such a sum" if is_image and weighted_gathers(node) else None

@@ -6,9 +6,7 @@ from . import fusion_faults, layer_faults, window_faults, windows
 from .constraint import Constraint, Limit, Severity
 
 MEASURED = "measured with RKNN-Toolkit2 2.5.0"
-_STATED = layer_faults.stating(
-    {"LayerNormalization": "axis epsilon", "ReduceMean": "axes", "ReduceSum": "axes"}
-)
+_STATED = layer_faults.stating({"LayerNormalization": "axis epsilon"})
 
 
 def _fault(constraint: Constraint, symptom: str, value: int | None = None) -> Limit:
@@ -16,15 +14,17 @@ def _fault(constraint: Constraint, symptom: str, value: int | None = None) -> Li
 
 
 FAULTS = (
-    _fault(_STATED, "KeyError, or a wrong shape"),
+    _fault(_STATED, "KeyError"),
     _fault(windows.undilated_pool, "logs an error"),
     _fault(window_faults.no_pad_before_conv, "ValueError in fuse_pad_into_conv"),
     _fault(window_faults.no_pad_before_pool, "ValueError, or a wrong result"),
     _fault(window_faults.pool_within_map, "wrong result"),
+    _fault(window_faults.no_pool_pair_past_map, "wrong result"),
     _fault(window_faults.no_overhanging_average, "wrong result beside onnxruntime 1.26"),
     _fault(window_faults.evenly_padded_average, "wrong result"),
     _fault(window_faults.max_stride, "logs a REGTASK error", 8),
     _fault(window_faults.explicit_transposed_padding, "IndexError, or a wrong result"),
+    _fault(layer_faults.batch_reduced_alone, "ShapeInferenceError, or a wrong result"),
     _fault(layer_faults.plain_layer_norm, "ValueError in swap_reshape_norm"),
     _fault(layer_faults.no_skipped_recurrent_inputs, "segmentation fault"),
     _fault(layer_faults.gru_history_is_read, "the simulator does not start"),
@@ -32,5 +32,6 @@ FAULTS = (
     _fault(fusion_faults.plain_attention, "IndexError in its attention fusion, or a wrong result"),
     _fault(fusion_faults.window_partition_in_place, "wrong result"),
     _fault(fusion_faults.unshared_silu_gate, "the build never ends"),
+    _fault(fusion_faults.no_channel_sum_in_sub, "wrong result"),
     _fault(fusion_faults.norm_gain_fits, "ValueError or KeyError"),
 )

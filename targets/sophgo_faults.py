@@ -2,7 +2,15 @@
 
 from __future__ import annotations
 
-from . import arithmetic, fusion_faults, layer_faults, tensors, window_faults, windows
+from . import (
+    arithmetic,
+    fusion_faults,
+    layer_faults,
+    product_faults,
+    tensors,
+    window_faults,
+    windows,
+)
 from .constraint import Constraint, Limit, Severity
 
 MEASURED = "measured with TPU-MLIR 1.30.2"
@@ -37,7 +45,12 @@ SHARED_FAULTS = (
     _fault(window_faults.explicit_transposed_padding, "wrong shape"),
     _fault(layer_faults.exact_resize, "wrong result, or abort"),
     _fault(layer_faults.two_operands, "assertion"),
-    _fault(layer_faults.plain_gemm, "wrong result, or assertion"),
+    _fault(product_faults.plain_gemm, "wrong result, or assertion"),
+    _fault(product_faults.batched_transposed_product, "assertion"),
+    _fault(product_faults.no_false_bias, "wrong result"),
+    _fault(window_faults.untied_transposed_weights, "wrong result"),
+    _fault(layer_faults.plain_reversal, "assertion, or ValueError"),
+    _fault(layer_faults.no_gather_resize, "abort, or a wrong result"),
     _fault(layer_faults.indices_from_the_front, "wrong result"),
     _fault(layer_faults.reset_after_linear, "wrong result"),
     _fault(layer_faults.forward_recurrence, "wrong result"),
@@ -52,8 +65,11 @@ BM1684_FAULTS = (
     _fault(layer_faults.small_integer_pow, "wrong result"),
     _fault(layer_faults.unshared_curve_input, "wrong result"),
     _fault(layer_faults.flat_gather_indices, "wrong shape"),
-    _fault(layer_faults.ranked_left_factor, "assertion, or a wrong result"),
+    _fault(layer_faults.per_channel_prelu, "wrong result"),
+    _fault(layer_faults.whole_before_cast, "wrong result"),
+    _fault(product_faults.ranked_left_factor, "assertion, or a wrong result"),
     _fault(layer_faults.plain_layer_norm, "assertion"),
     _fault(fusion_faults.fusable_norm, "no lowering for PixelNorm, assertion, or a wrong result"),
+    _fault(fusion_faults.no_written_softsign, "abort"),
     _fault(fusion_faults.rms_norm_divides, "RMSNorm is not implemented"),
 )

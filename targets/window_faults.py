@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from ..irgraph.query import argument, producer, shape
+from ..irgraph.query import argument, is_constant, operand, producer, readers, shape
 from ..irgraph.views import Conv, Pad, Pool, Window
 from .constraint import constraint
 from .windows import sizes_text
 
 _SPLIT_STRIDES = (9, 10, 12, 14, 15)
+_PADDED_3X3 = Window((3, 3), (1, 1), (1, 1), (1, 1), (1, 1))
 
 
 def window_of(node: ir.Node) -> Window:
@@ -42,6 +43,15 @@ def pool_within_map(node: ir.Node) -> str | None:
     for size, taps, begin, last in zip(sizes, window.kernel, window.begin, lasts):
         if taps > size and (taps - begin < size or last > begin):
             return f"it pools {sizes_text(window.kernel)} of a {sizes_text(sizes)} map"
+    return None
+
+
+@constraint("MaxPool")
+def no_pool_pair_past_map(node: ir.Node) -> str | None:
+    """Two 3x3 MaxPools in a row, which the compiler makes one 5x5, are not on a map of size 4."""
+    first, sizes = producer(node.inputs[0], "MaxPool"), shape(node.inputs[0])[2:]
+    if first is not None and 4 in sizes and window_of(first) == window_of(node) == _PADDED_3X3:
+        return f"its map is {sizes_text(sizes)}"
     return None
 
 
@@ -110,3 +120,10 @@ def undilated_transposed_conv(node: ir.Node) -> str | None:
     """A ConvTranspose has no dilation."""
     dilations = Conv.of(node).window.dilations
     return f"its dilations are {sizes_text(dilations)}" if max(dilations) > 1 else None
+
+
+@constraint("ConvTranspose")
+def untied_transposed_weights(node: ir.Node) -> str | None:
+    """A ConvTranspose does not share its weights with another kind of layer."""
+    others = {each.op_type for each in readers(operand(node, 1))} - {"ConvTranspose"}
+    return f"a {min(others)} reads them too" if others and is_constant(node.inputs[1]) else None

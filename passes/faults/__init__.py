@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ..api import Pass, Stage
-from . import attention, layers, layouts, norms, recurrent, windows
+from . import attention, layers, layouts, norms, products, recurrent, windows
 
 PASSES = (
     Pass(
@@ -14,8 +14,13 @@ PASSES = (
             layers.copy_curve_input,
             layers.count_from_the_front,
             layers.flatten_indices,
-            layers.gemm_as_matmul,
-            layers.rank_left_factor,
+            products.gemm_as_matmul,
+            products.rank_left_factor,
+            layouts.slice_then_reverse,
+            layouts.gather_by_matmul,
+            layers.prelu_by_halves,
+            layers.truncate_before_cast,
+            layers.reduce_batch_last,
             norms.normalise_rows,
             recurrent.give_skipped_inputs,
             recurrent.run_forward_on_reversed,
@@ -28,11 +33,13 @@ PASSES = (
         "Respell the Pads, strides and transposed convolutions that the compiler gets wrong.",
         [
             windows.pad_with_stored_zeros,
+            windows.pool_axes_apart,
             windows.pool_blocks_first,
             windows.step_short_and_pick,
             windows.state_transposed_padding,
             windows.merge_transposed_groups,
             windows.spread_transposed_taps,
+            windows.untie_transposed_weights,
         ],
         Stage.LEGALIZE,
     ),
@@ -43,6 +50,10 @@ PASSES = (
             attention.straighten_attention,
             layouts.split_with_four_axes,
             layouts.transpose_with_four_axes,
+            products.give_product_a_batch,
+            products.subtract_the_negative,
+            layers.softsign_by_reciprocal,
+            layers.add_the_negative,
             norms.part_norm_from_gain,
             norms.square_by_multiplying,
             norms.divide_by_root,

@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from ...irgraph.kinds import REDUCTIONS
 from ...irgraph.query import (
     argument,
     axis_of,
     constant,
     is_op,
     operand,
-    optional_operand,
-    rank,
+    readers,
     shape,
 )
 from ...irgraph.schemas import signature_of
@@ -38,17 +37,19 @@ def _defaults(node: ir.Node) -> dict[str, Any]:
 @rule(mends="stated_defaults")
 def state_defaults(node: ir.Node, new: Builder) -> Replacement:
     """Write out the settings that a node leaves to their defaults."""
-    if node.op_type in REDUCTIONS:
-        keeps = bool(argument(node, "keepdims"))
-        return new.reduce(node.op_type, operand(node), reduced_axes(node), keeps)
     omitted = {name: value for name, value in _defaults(node).items() if is_omitted(node, name)}
     return new.like(node, **omitted) if omitted else None
 
 
 @rule("Sigmoid", "Tanh", "Sqrt", "Log", mends=("unshared_curve_input", "unshared_silu_gate"))
 def copy_curve_input(node: ir.Node, new: Builder) -> Replacement:
-    """Give an activation a copy of its input, by a LeakyRelu of slope 1, which compilers keep."""
-    return new.like(node, {0: new.op("LeakyRelu", operand(node), alpha=1.0)})
+    """Give an activation a copy of its input, by LeakyRelus that cancel, which compilers keep."""
+    x = operand(node)
+    # Equal copies would be merged, and so be shared again.
+    taken = {argument(other, "alpha") for other in readers(x, "LeakyRelu")}
+    slope = next(2.0**-power for power in itertools.count() if 2.0**-power not in taken)
+    copy = new.op("LeakyRelu", x, alpha=slope)
+    return new.like(node, {0: copy if slope == 1 else new.op("LeakyRelu", copy, alpha=1 / slope)})
 
 
 @rule("Gather", "GatherElements", mends="indices_from_the_front")
@@ -66,26 +67,35 @@ def flatten_indices(node: ir.Node, new: Builder) -> Replacement:
     return new.reshape(new.like(node, {1: flat})[0], shape(node.outputs[0]))
 
 
-@rule("Gemm", mends="plain_gemm")
-def gemm_as_matmul(node: ir.Node, new: Builder) -> Replacement:
-    """Write a Gemm's transposes, factors and bias as nodes of their own."""
-
-    def scaled(x: ir.Value, name: str) -> ir.Value:
-        return x if argument(node, name) == 1 else new.op("Mul", x, argument(node, name))
-
-    left, right = (
-        new.transpose(operand(node, index), [1, 0] if argument(node, name) else [0, 1])
-        for index, name in enumerate(("transA", "transB"))
-    )
-    product, bias = scaled(new.op("MatMul", left, right), "alpha"), optional_operand(node, 2)
-    if bias is None or argument(node, "beta") == 0:
-        return product
-    return new.op("Add", product, scaled(bias, "beta"))
+@rule("PRelu", mends="per_channel_prelu")
+def prelu_by_halves(node: ir.Node, new: Builder) -> Replacement:
+    """Write PRelu as the positive part of its input, plus the slope times the negative part."""
+    x, slope = operand(node), operand(node, 1)
+    return new.op("Add", new.op("Relu", x), new.op("Mul", new.op("Min", x, 0.0), slope))
 
 
-@rule("MatMul", mends="ranked_left_factor")
-def rank_left_factor(node: ir.Node, new: Builder) -> Replacement:
-    """Give a MatMul's left factor as many axes as its right one."""
-    left, right = operand(node), operand(node, 1)
-    sizes = (1,) * (rank(right) - rank(left)) + shape(left)
-    return new.op("MatMul", new.reshape(left, sizes), right)
+@rule("Cast", mends="whole_before_cast")
+def truncate_before_cast(node: ir.Node, new: Builder) -> Replacement:
+    """Round towards zero before a Cast to integers."""
+    x = operand(node)
+    return new.like(node, {0: new.op("Mul", new.op("Sign", x), new.op("Floor", new.op("Abs", x)))})
+
+
+@rule("ReduceMean", "ReduceSum", mends="batch_reduced_alone")
+def reduce_batch_last(node: ir.Node, new: Builder) -> Replacement:
+    """Reduce the other axes first, and then the first one."""
+    y = new.reduce(node.op_type, operand(node), reduced_axes(node)[1:])
+    y = new.reduce(node.op_type, y, [0] if shape(y)[0] != 1 else [])
+    return new.reshape(y, shape(node.outputs[0]))
+
+
+@rule("Sub", mends="no_channel_sum_in_sub")
+def add_the_negative(node: ir.Node, new: Builder) -> Replacement:
+    """Write a Sub as the addition of a negated tensor."""
+    return new.op("Add", operand(node), new.op("Mul", operand(node, 1), -1))
+
+
+@rule("Div", mends="no_written_softsign")
+def softsign_by_reciprocal(node: ir.Node, new: Builder) -> Replacement:
+    """Write the division in a Softsign as a Mul by the reciprocal."""
+    return new.op("Mul", operand(node), new.op("Reciprocal", operand(node, 1)))

@@ -1,13 +1,27 @@
-"""Splits and Transposes, written with the four axes that a compiler handles correctly."""
+"""Nodes that only move data, in the forms that a compiler handles correctly."""
 
 from __future__ import annotations
 
 import math
 
+import numpy as np
 import onnx_ir as ir
 
-from ...irgraph.query import axis_of, is_op, operand, producer, readers, shape
+from ...irgraph.query import (
+    axis_of,
+    constant,
+    dtype,
+    is_float,
+    is_op,
+    operand,
+    producer,
+    rank,
+    readers,
+    require,
+    shape,
+)
 from ...irgraph.views import permutation, slice_ranges, split_ranges
+from ...targets.layer_faults import weighted_gathers
 from ..api import Builder, Replacement, rule
 
 
@@ -48,3 +62,30 @@ def transpose_with_four_axes(node: ir.Node, new: Builder) -> Replacement:
         x = new.transpose(grouped, [0, 2, 1, 3])
         order = blocks[0] + blocks[2] + blocks[1] + blocks[3]
     return new.reshape(x, shape(node.outputs[0]))
+
+
+@rule("Slice", mends="plain_reversal")
+def slice_then_reverse(node: ir.Node, new: Builder) -> Replacement:
+    """Slice forwards, and then reverse one whole axis at a time."""
+    kept = dict(enumerate(slice_ranges(node)))
+    forwards = {axis: part if part.step > 0 else part[::-1] for axis, part in kept.items()}
+    x = new.slice(operand(node), forwards)
+    for axis, part in kept.items():
+        if part.step < 0:
+            x = new.slice(x, {axis: range(len(part))[::-1]})
+    return x
+
+
+@rule("Add", mends="no_gather_resize")
+def gather_by_matmul(node: ir.Node, new: Builder) -> Replacement:
+    """Pick the elements of a weighted Gather by a MatMul with ones and zeros."""
+    picked = {}
+    for gather in weighted_gathers(node):
+        x, axis = operand(gather), axis_of(gather)
+        require(is_float(x), "it gathers integers")
+        choice = np.eye(shape(x)[axis], dtype=dtype(x))[:, constant(gather.inputs[1])]
+        swap = list(range(rank(x)))
+        swap[axis], swap[-1] = swap[-1], swap[axis]
+        product = new.op("MatMul", new.transpose(x, swap), choice)
+        picked[gather.outputs[0]] = new.transpose(product, swap)
+    return picked

@@ -105,3 +105,21 @@ def spread_transposed_taps(node: ir.Node, new: Builder) -> Replacement:
     spread[tuple(slice(None, None, gap) for gap in (1, 1, *conv.window.dilations))] = weight
     dense = replace(conv.window, dilations=(1,) * len(conv.kernel))
     return new.conv(weight=spread, like=conv, window=dense)
+
+
+@rule("MaxPool", mends="no_pool_pair_past_map")
+def pool_axes_apart(node: ir.Node, new: Builder) -> Replacement:
+    """Pool the rows and then the columns, so that the compiler sees no pair of equal pools."""
+    x = plain_pool(node).x
+    for taps, pads in (((3, 1), (1, 0)), ((1, 3), (0, 1))):
+        x = new.pool("MaxPool", x, replace(Window.plain(taps), begin=pads, end=pads))
+    return x
+
+
+@rule("ConvTranspose", mends="untied_transposed_weights")
+def untie_transposed_weights(node: ir.Node, new: Builder) -> Replacement:
+    """Add a tap of zeros to a tied kernel. A mere copy would be merged with its twin again."""
+    conv, weight = Conv.of(node), constant(node.inputs[1])
+    wider = np.concatenate([weight, np.zeros_like(weight[..., :1])], axis=-1)
+    end = (*conv.window.end[:-1], conv.window.end[-1] + conv.window.dilations[-1])
+    return new.conv(weight=wider, like=conv, window=replace(conv.window, end=end))

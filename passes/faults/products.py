@@ -1,0 +1,48 @@
+"""Matrix products, written so that a compiler cannot take them for another kind of Gemm."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from ...irgraph.query import argument, constant, is_constant, operand, optional_operand, rank, shape
+from ..api import Builder, Replacement, rule
+
+
+@rule("Gemm", mends="plain_gemm")
+def gemm_as_matmul(node: ir.Node, new: Builder) -> Replacement:
+    """Write a Gemm's transposes, factors and bias as nodes of their own."""
+
+    def scaled(x: ir.Value, name: str) -> ir.Value:
+        return x if argument(node, name) == 1 else new.op("Mul", x, argument(node, name))
+
+    left, right = (
+        new.transpose(operand(node, index), [1, 0] if argument(node, name) else [0, 1])
+        for index, name in enumerate(("transA", "transB"))
+    )
+    product, bias = scaled(new.op("MatMul", left, right), "alpha"), optional_operand(node, 2)
+    if bias is None or argument(node, "beta") == 0:
+        return product
+    return new.op("Add", product, scaled(bias, "beta"))
+
+
+@rule("MatMul", mends="ranked_left_factor")
+def rank_left_factor(node: ir.Node, new: Builder) -> Replacement:
+    """Give a MatMul's left factor as many axes as its right one."""
+    left, right = operand(node), operand(node, 1)
+    sizes = (1,) * (rank(right) - rank(left)) + shape(left)
+    return new.op("MatMul", new.reshape(left, sizes), right)
+
+
+@rule("MatMul", mends="batched_transposed_product")
+def give_product_a_batch(node: ir.Node, new: Builder) -> Replacement:
+    """Multiply two matrices with a batch axis of 1."""
+    left, right = operand(node), operand(node, 1)
+    product = new.op("MatMul", new.reshape(left, (1, *shape(left))), right)
+    return new.reshape(product, shape(node.outputs[0]))
+
+
+@rule("Add", mends="no_false_bias")
+def subtract_the_negative(node: ir.Node, new: Builder) -> Replacement:
+    """Write the addition of a constant as a Sub, which is never taken for a bias."""
+    index = int(is_constant(node.inputs[1]))
+    return new.op("Sub", operand(node, 1 - index), -constant(node.inputs[index]))

@@ -1,0 +1,63 @@
+"""Matrix products that a compiler misreads, alone or with the nodes beside them."""
+
+from __future__ import annotations
+
+import math
+
+import onnx_ir as ir
+
+from ..irgraph.query import (
+    argument,
+    is_constant,
+    optional_operand,
+    other_operand,
+    producer,
+    rank,
+    shape,
+)
+from .constraint import constraint
+
+
+def _reads_transpose(node: ir.Node) -> bool:
+    return any(producer(value, "Transpose") for value in node.inputs[:2])
+
+
+@constraint("Gemm")
+def plain_gemm(node: ir.Node) -> str | None:
+    """A Gemm transposes and scales only constant weights, and its bias is a constant row."""
+    if argument(node, "transA") or _reads_transpose(node):
+        return "a computed factor is transposed"
+    changes_weights = argument(node, "transB") or argument(node, "alpha") != 1
+    if changes_weights and not is_constant(node.inputs[1]):
+        return "it transposes or scales computed weights"
+    bias, columns = optional_operand(node, 2), shape(node.outputs[0])[1]
+    if bias is None or (is_constant(bias) and shape(bias) in ((columns,), (1, columns))):
+        return None
+    return f"its bias has the shape {list(shape(bias))}" if is_constant(bias) else "C is computed"
+
+
+@constraint("MatMul")
+def batched_transposed_product(node: ir.Node) -> str | None:
+    """A MatMul of a transposed matrix has a batch axis, or it may be made a Gemm that transposes."""
+    return "it has none" if set(map(rank, node.inputs)) == {2} and _reads_transpose(node) else None
+
+
+@constraint("MatMul")
+def ranked_left_factor(node: ir.Node) -> str | None:
+    """A matrix that multiplies a batch of matrices from the left has as many axes as they do."""
+    left, right = shape(node.inputs[0]), shape(node.inputs[1])
+    if 2 <= len(left) < len(right) and math.prod(right[:-2]) > 1:
+        return f"it multiplies {list(left)} by {list(right)}"
+    return None
+
+
+@constraint("Add")
+def no_false_bias(node: ir.Node) -> str | None:
+    """A constant that is added to a MatMul, and could be taken for its bias, is a row."""
+    for product in filter(None, node.inputs):
+        if producer(product, "MatMul") and is_constant(term := other_operand(node, product)):
+            sizes, result = shape(term), shape(product)
+            count, is_row = math.prod(sizes), math.prod(sizes[:-1]) == 1
+            if not is_row and ((count,) == result[-1:] or (len(sizes) == 2 and sizes == result)):
+                return f"it has the shape {list(sizes)}"
+    return None

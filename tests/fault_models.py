@@ -1,0 +1,252 @@
+"""A small model for each fault of the vendors' compilers."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from npuopt.irgraph.query import shape
+from npuopt.testing import ModelBuilder
+
+RK, BM = ("rk3588",), ("bm1684",)
+
+
+def conv(net, x, filters=8, size=1):
+    weight = net.weight(filters, shape(x)[1], size, size) / np.float32(4 * size)
+    return net.op("Conv", x, weight, net.weight(filters), kernel_shape=[size, size])
+
+
+@dataclass(frozen=True)
+class Fault:
+    """`layers` break the limit of this name. A 4-D tensor has a Conv before and after them."""
+
+    limit: str
+    chips: tuple[str, ...]
+    layers: Callable
+    sizes: tuple[int, ...] = (1, 16, 10, 10)
+    opset: int = 17
+
+    def model(self):
+        net = ModelBuilder(self.opset)
+        x = net.input(self.sizes)
+        x = conv(net, x, self.sizes[1]) if len(self.sizes) == 4 else x
+        y = self.layers(net, net.op("LeakyRelu", x, alpha=0.5))
+        return net.finish(conv(net, y) if len(shape(y)) == 4 else y)
+
+
+def model_of(layers, sizes=(1, 16, 10, 10), opset=17):
+    """These layers alone."""
+    net = ModelBuilder(opset)
+    return net.finish(layers(net, net.input(sizes)))
+
+
+def one(op_type, *inputs, **settings):
+    """One node. An input that is a tuple is a weight of that shape."""
+
+    def layers(net, x):
+        given = [net.weight(*each) if isinstance(each, tuple) else each for each in inputs]
+        return net.op(op_type, x, *given, **settings)
+
+    return layers
+
+
+def pool(op_type, size, stride=1, pads=0, **settings):
+    pads = [pads] * 4 if isinstance(pads, int) else pads
+    return one(op_type, kernel_shape=[size] * 2, strides=[stride] * 2, pads=pads, **settings)
+
+
+def chain(*steps):
+    def layers(net, x):
+        for step in steps:
+            x = step(net, x)
+        return x
+
+    return layers
+
+
+def deconv(filters, **settings):
+    return one("ConvTranspose", (16, filters, 3, 3), strides=[2, 2], **settings)
+
+
+def resize(size, **settings):
+    return one("Resize", sizes=[1, 16, size, size], **settings)
+
+
+def recurrent(op_type, bias=True, states=(False, False), output=0, **settings):
+    def layers(net, x):
+        rows = 8 * (3 if op_type == "GRU" else 4)
+        weights = [net.weight(1, rows, 16) / 4, net.weight(1, rows, 8) / 3]
+        weights += [net.weight(1, 2 * rows) if bias else None, None]
+        weights += [net.weight(1, 1, 8) if given else None for given in states]
+        y = net.multi(op_type, output + 1, x, *weights, hidden_size=8, **settings)[output]
+        return net.reshape(y, (shape(y)[0], 8))
+
+    return layers
+
+
+def written_norm(axes, gain=None):
+    def layers(net, x):
+        centred = net.op("Sub", x, net.op("ReduceMean", x, axes=axes))
+        variance = net.op("ReduceMean", net.op("Pow", centred, 2.0), axes=axes)
+        y = net.op("Div", centred, net.op("Sqrt", net.op("Add", variance, 1e-5)))
+        return net.op("Add", net.op("Mul", y, net.weight(*gain)), net.weight(*gain)) if gain else y
+
+    return layers
+
+
+def rms_norm(net, x):
+    root = net.op(
+        "Sqrt", net.op("Add", net.op("ReduceMean", net.op("Pow", x, 2.0), axes=[-1]), 0.1)
+    )
+    return net.op("Mul", net.op("Mul", x, net.op("Div", 1.0, root)), net.weight(shape(x)[-1]))
+
+
+def attention(transposed):
+    def layers(net, x):
+        q, k, v = (net.reshape(conv(net, x, 16), (1, 2, 8, 100)) for _ in range(3))
+        swap = [0, 1, 3, 2]
+        scores = net.op("Mul", net.op("MatMul", net.transpose(q, swap), k), 0.3)
+        weights = net.op("Softmax", scores, axis=-1)
+        y = net.op("MatMul", v, net.transpose(weights, swap) if transposed else weights)
+        return net.reshape(y, shape(x))
+
+    return layers
+
+
+def window_partition(net, x):
+    windows = net.reshape(net.transpose(x, [0, 2, 3, 1]), (1, 2, 5, 2, 5, 16))
+    return net.reshape(net.transpose(windows, [0, 1, 3, 2, 4, 5]), (4, 5, 5, 16))
+
+
+def box_decoder(net, x):
+    sides = net.reshape(conv(net, x, 1), (2, 4, 25))
+    near, far = (net.slice(sides, {1: part}) for part in (range(2), range(2, 4)))
+    return net.op("Mul", net.op("Tanh", near), far)
+
+
+def shared_gate(net, x):
+    gate = net.op("Sigmoid", x)
+    return net.op("Add", gate, net.op("Mul", x, gate))
+
+
+def tied_autoencoder(net, x):
+    weight = net.constant(net.weight(16, 16, 2, 2) / 8)
+    code = net.op("Relu", net.op("Conv", x, weight))
+    return net.op("ConvTranspose", code, weight, kernel_shape=[2, 2])
+
+
+def resample(net, x):
+    rows = np.arange(2 * shape(x)[2]) // 2
+    above, below = (net.op("Gather", x, each, axis=2) for each in (rows, np.roll(rows, 1)))
+    weights = net.positive(len(rows), 1)
+    return net.op("Add", net.op("Mul", above, weights), net.op("Mul", below, 1 - weights))
+
+
+def beside(combine, step):
+    return lambda net, x: net.op(combine, x, step(net, x))
+
+
+BORDER = one("Pad", [0, 0, 1, 1, 0, 0, 1, 1])
+SEQUENCE = (5, 1, 16)
+GRU = {"op_type": "GRU", "linear_before_reset": 1}
+CEIL_AVERAGE = pool("AveragePool", 3, 2, 1, ceil_mode=1, count_include_pad=1)
+FAULTS = {
+    "layer norm without epsilon": Fault("stated_defaults", RK, one("LayerNormalization", (10,))),
+    "hard sigmoid without alpha": Fault("stated_defaults", BM, one("HardSigmoid")),
+    "pool without strides": Fault("stated_defaults", BM, one("MaxPool", kernel_shape=[2, 2])),
+    "transpose without perm": Fault("stated_defaults", BM, one("Transpose"), (2, 3, 4)),
+    "pad before conv": Fault("no_pad_before_conv", RK, chain(one("Pad", [0, 1] * 4), conv)),
+    "pad before max pool": Fault(
+        "no_pad_before_pool", RK + BM, chain(one("Sub", 2.0), BORDER, pool("MaxPool", 3, 2))
+    ),
+    "pad before average": Fault(
+        "no_pad_before_pool", RK + BM, chain(BORDER, pool("AveragePool", 3, 2, 1))
+    ),
+    "wrapping pad": Fault("plain_pad", BM, one("Pad", [0, 0, 1, 2] * 2, mode="wrap"), opset=19),
+    "dilated pool": Fault("undilated_pool", RK + BM, pool("MaxPool", 2, dilations=[2, 2])),
+    "pool past its map": Fault("pool_within_map", RK, pool("MaxPool", 13, 1, 6)),
+    "two pools past their map": Fault(
+        "no_pool_pair_past_map", RK, chain(*[pool("MaxPool", 3, 1, 1)] * 2), (1, 16, 4, 4)
+    ),
+    "deep pool padding": Fault("max_pool_padding", BM, pool("MaxPool", 35, 1, 17), (1, 4, 36, 36)),
+    "overhanging average": Fault("no_overhanging_average", RK + BM, CEIL_AVERAGE, opset=19),
+    "average padded at the end": Fault(
+        "evenly_padded_average", RK, pool("AveragePool", 3, 2, [0, 0, 1, 1], count_include_pad=1)
+    ),
+    "long pool stride": Fault("max_stride", RK, pool("AveragePool", 30, 30), (1, 8, 60, 60)),
+    "prime conv stride": Fault(
+        "max_stride", RK, one("Conv", (8, 8, 3, 3), strides=[11, 11]), (1, 8, 30, 30)
+    ),
+    "deconv output shape": Fault(
+        "explicit_transposed_padding",
+        RK + BM,
+        deconv(8, kernel_shape=[3, 3], output_shape=[20, 20]),
+    ),
+    "grouped deconv": Fault("ungrouped_transposed_conv", BM, deconv(4, group=2)),
+    "dilated deconv": Fault("undilated_transposed_conv", BM, deconv(8, dilations=[2, 2])),
+    "cubic resize": Fault("plain_resize", RK + BM, resize(20, mode="cubic")),
+    "rounding resize": Fault("exact_resize", BM, resize(15, mode="nearest")),
+    "uneven resize": Fault(
+        "whole_resize", BM, one("Resize", scales=[1, 1, 1.55, 1.55], mode="linear")
+    ),
+    "shared sigmoid input": Fault("unshared_curve_input", BM, beside("Add", one("Sigmoid"))),
+    "two curves of one input": Fault(
+        "unshared_curve_input", BM, lambda n, x: n.op("Mul", n.op("Tanh", x), n.op("Sigmoid", x))
+    ),
+    "softsign": Fault("no_written_softsign", BM, beside("Div", chain(one("Abs"), one("Add", 1.0)))),
+    "tied weights": Fault("untied_transposed_weights", BM, tied_autoencoder),
+    "weighted gathers": Fault("no_gather_resize", BM, resample),
+    "partial reversal": Fault("plain_reversal", BM, one("Slice", [6, 9], [2, 0], [2, 3], [-1, -2])),
+    "column after matmul": Fault(
+        "no_false_bias", BM, chain(one("MatMul", (16, 8)), one("Add", (8, 1))), (1, 8, 16)
+    ),
+    "transposed linear": Fault(
+        "batched_transposed_product",
+        BM,
+        chain(one("Transpose", perm=[1, 0]), one("MatMul", (4, 8)), one("Add", (8,))),
+        (4, 16),
+    ),
+    "shared silu gate": Fault("unshared_silu_gate", RK, shared_gate),
+    "cube": Fault("small_integer_pow", BM, one("Pow", 3.0)),
+    "elu alpha": Fault("unit_elu_alpha", BM, one("Elu", alpha=0.3)),
+    "prelu by column": Fault("per_channel_prelu", BM, one("PRelu", (10,))),
+    "cast and back": Fault("whole_before_cast", BM, chain(one("Cast", to=7), one("Cast", to=1))),
+    "max of three": Fault("two_operands", BM, one("Max", (10,), (10, 1))),
+    "negative indices": Fault("indices_from_the_front", BM, one("Gather", [-1, 2], axis=2)),
+    "matrix of indices": Fault("flat_gather_indices", BM, one("Gather", [[1, 3], [2, 0]]), (4, 8)),
+    "gemm transA": Fault("plain_gemm", BM, one("Gemm", (4, 8), transA=1), (4, 16)),
+    "gemm full bias": Fault("plain_gemm", BM, one("Gemm", (16, 8), (4, 8)), (4, 16)),
+    "matrix on the left": Fault(
+        "ranked_left_factor", BM, lambda net, x: net.op("MatMul", net.weight(6, 10), x)
+    ),
+    "mean of everything": Fault("batch_reduced_alone", RK, one("ReduceMean")),
+    "minus the channel sum": Fault(
+        "no_channel_sum_in_sub", RK, beside("Sub", one("ReduceSum", axes=[1]))
+    ),
+    "layer norm of everything": Fault(
+        "plain_layer_norm",
+        RK + BM,
+        one("LayerNormalization", (1, 16, 10, 10), (1, 16, 10, 10), axis=0, epsilon=1e-5),
+    ),
+    "channel norm": Fault("fusable_norm", BM, written_norm([1])),
+    "one gain for a norm": Fault("fusable_norm", BM, written_norm([-1], (1,))),
+    "channel gain for a norm": Fault("norm_gain_fits", RK, written_norm([1, 2, 3], (16, 1, 1))),
+    "rms norm": Fault("rms_norm_divides", BM, rms_norm, (1, 20, 32)),
+    "reset before linear": Fault("reset_after_linear", BM, recurrent("GRU"), SEQUENCE),
+    "reverse gru": Fault("forward_recurrence", BM, recurrent(**GRU, direction="reverse"), SEQUENCE),
+    "state without bias": Fault(
+        "no_skipped_recurrent_inputs",
+        RK + BM,
+        recurrent(**GRU, bias=False, states=(True,)),
+        SEQUENCE,
+    ),
+    "cell without state": Fault(
+        "no_skipped_recurrent_inputs", BM, recurrent("LSTM", states=(False, True)), SEQUENCE
+    ),
+    "last state alone": Fault("gru_history_is_read", RK, recurrent(**GRU, output=1), SEQUENCE),
+    "box decoder": Fault("four_axis_split", RK, box_decoder, (2, 16, 10, 10)),
+    "transposed attention": Fault("plain_attention", RK, attention(transposed=True)),
+    "attention on the right": Fault("plain_attention", RK, attention(transposed=False)),
+    "window partition": Fault("window_partition_in_place", RK, window_partition),
+}
+CASES = [(name, chip) for name, fault in FAULTS.items() for chip in fault.chips]

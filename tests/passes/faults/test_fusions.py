@@ -1,0 +1,158 @@
+import math
+
+import pytest
+from fault_models import chain, conv, model_of, one, window_partition, written_norm
+from hypothesis import assume, given
+from hypothesis import strategies as st
+
+from npuopt.irgraph.query import shape
+from npuopt.passes.faults import attention, layouts, norms
+from npuopt.testing import (
+    ModelBuilder,
+    assert_declines,
+    assert_rewrites,
+    builders,
+    op_types,
+    shapes,
+)
+
+BATCHES = st.sampled_from([(), (2,), (1, 2), (2, 1), (1, 1), (2, 3)])
+MASKS = st.sampled_from([None, (5,), (4, 1), (4, 5)])
+
+
+def add_attention(net, batch, *, on_right=False, transposed=False, axis=-1, mask=None):
+    swap = [*range(len(batch)), len(batch) + 1, len(batch)]
+    q, k = (net.op("Tanh", net.input((*batch, *sizes))) for sizes in ((4, 3), (3, 5)))
+    scores = net.op("Div", net.op("MatMul", q, k), 2.0)
+    if mask:
+        scores = net.op("Sub", net.weight(*mask), scores)
+    weights = net.softmax(scores, [axis % len(swap)])
+    weights = net.op("Transpose", weights, perm=swap) if transposed else weights
+    rows, columns = shape(weights)[-2:]
+    if on_right:
+        return net.op("MatMul", net.input((*batch, 6, rows)), weights)
+    return net.op("MatMul", weights, net.input((*batch, columns, 6)))
+
+
+@given(builders((13, 17, 20)), BATCHES, st.booleans(), st.booleans(), st.integers(-2, -1), MASKS)
+def test_attention_is_straightened(net, batch, on_right, transposed, axis, mask):
+    assume(on_right or transposed)
+    y = add_attention(net, batch, on_right=on_right, transposed=transposed, axis=axis, mask=mask)
+
+    result = assert_rewrites(attention.straighten_attention, net.finish(y), target="rk3588")
+
+    nodes = result.model.graph.node
+    (softmax,) = (node for node in nodes if node.op_type == "Softmax")
+    assert [node for node in nodes if node.op_type == "MatMul"][1].input[0] == softmax.output[0]
+
+
+@pytest.mark.parametrize(("chip", "on_right"), [("rk3588", False), ("rk3566", True)])
+def test_attention_stays_if_it_is_plain_or_never_fused(chip, on_right):
+    net = ModelBuilder()
+    model = net.finish(add_attention(net, (1, 2), on_right=on_right))
+    assert_declines(attention.straighten_attention, model, target=chip)
+
+
+@given(builders((11, 13, 17)), st.sampled_from([(2, 4, 6), (8, 6), (48,)]), st.booleans())
+def test_a_split_has_four_axes(net, sizes, by_slices):
+    x = net.reshape(conv(net, net.input((2, 3, 2, 3)), 4), sizes)
+    if by_slices:
+        parts = [net.slice(x, {-1: part}) for part in (range(2), range(5, 2, -1))]
+    else:
+        parts = net.multi("Split", 2, x, axis=-1, split=[2, sizes[-1] - 2])
+
+    result = assert_rewrites(layouts.split_with_four_axes, net.finish(*parts), target="rk3588")
+
+    assert op_types(result.model).count("Reshape") == 4
+
+
+@pytest.mark.parametrize(("size", "cuts"), [(3, 2), (1, 1)])
+def test_other_splits_stay(size, cuts):
+    net = ModelBuilder()
+    y = conv(net, net.input((2, 3, size, size)), 4, size)
+    parts = [net.slice(net.reshape(y, (2, 4)), {1: range(i, i + 1)}) for i in range(cuts)]
+    assert_declines(layouts.split_with_four_axes, net.finish(*parts), target="rk3588")
+
+
+@given(builders(), shapes(6, min_size=2, max_size=3), st.permutations(range(6)), st.booleans())
+def test_a_window_partition_has_four_axes(net, sizes, order, is_activated):
+    assume(order != sorted(order))
+    batch, channels = sizes[0], sizes[5]
+    x = net.input((batch, channels, math.prod(sizes[1:3]), math.prod(sizes[3:5])))
+    x = net.transpose(x, [0, 2, 3, 1])
+    y = net.transpose(net.reshape(net.op("Relu", x) if is_activated else x, sizes), order)
+
+    result = assert_rewrites(layouts.transpose_with_four_axes, net.finish(y), target="rk3588")
+
+    transposes = [node for node in result.model.graph.node if node.op_type == "Transpose"]
+    assert {len(node.attribute[0].ints) for node in transposes} == {4}
+
+
+def test_a_window_partition_after_a_norm_stays():
+    norm = chain(one("Transpose", perm=[0, 2, 3, 1]), one("LayerNormalization", (16,)))
+    cut = chain(one("Reshape", [1, 2, 5, 2, 5, 16]), one("Transpose", perm=[0, 1, 3, 2, 4, 5]))
+
+    assert_rewrites(layouts.transpose_with_four_axes, model_of(window_partition), target="rk3588")
+    assert_declines(layouts.transpose_with_four_axes, model_of(chain(norm, cut)), target="rk3588")
+
+
+@given(st.data(), builders((17, 20)), shapes(2, 5, min_size=2, max_size=4), st.booleans())
+def test_a_layer_norm_spans_rows(data, net, sizes, has_bias):
+    axis = data.draw(st.integers(0, len(sizes) - 2))
+    gain = data.draw(st.sampled_from([sizes[axis:], sizes[-1:]]))
+    layer = one("LayerNormalization", *[gain] * (1 + has_bias), axis=axis, epsilon=0.01)
+
+    assert_rewrites(norms.normalise_rows, net.finish(layer(net, net.input(sizes))), target="bm1684")
+
+
+def test_a_layer_norm_whose_mean_is_read_stays():
+    net = ModelBuilder(17)
+    outputs = net.multi("LayerNormalization", 2, net.input((2, 3)), net.weight(2, 3), axis=0)
+    assert_declines(norms.normalise_rows, net.finish(*outputs), "statistics", target="bm1684")
+
+
+@given(builders(), shapes(3, 4, min_size=3), st.booleans())
+def test_a_norm_is_parted_from_an_odd_gain(net, sizes, spans_all):
+    axes = list(range(1, len(sizes))) if spans_all else [-1]
+    layer = written_norm(axes, (sizes[1], *[1] * (len(sizes) - 2)))
+    model = net.finish(layer(net, net.input(sizes)))
+
+    result = assert_rewrites(norms.part_norm_from_gain, model, target="rk3588")
+
+    assert op_types(result.model)[-4:] == ["Div", "Reshape", "Mul", "Add"]
+
+
+@given(builders(), shapes(2, 4, min_size=3))
+def test_a_channel_norm_squares_by_mul(net, sizes):
+    model = net.finish(written_norm([1])(net, net.input(sizes)))
+
+    result = assert_rewrites(norms.square_by_multiplying, model, target="bm1684")
+
+    assert "Pow" not in op_types(result.model)
+
+
+@given(builders(), shapes(2, 4), st.booleans(), st.booleans())
+def test_an_rms_norm_divides(net, sizes, by_div, is_swapped):
+    x = net.input(sizes)
+    root = net.op("Sqrt", net.op("Add", net.op("ReduceMean", net.op("Mul", x, x), axes=[-1]), 0.1))
+    pair = [x, net.op("Div", 1.0, root) if by_div else net.op("Reciprocal", root)]
+    model = net.finish(net.op("Mul", *(pair[::-1] if is_swapped else pair)))
+
+    result = assert_rewrites(norms.divide_by_root, model, target="bm1684")
+
+    assert op_types(result.model)[-2:] == ["Sqrt", "Div"]
+
+
+@pytest.mark.parametrize(
+    ("rule", "chip", "layer"),
+    [
+        (norms.normalise_rows, "bm1684", one("LayerNormalization", (10,), (10,))),
+        (norms.part_norm_from_gain, "rk3588", written_norm([-1], (1, 10))),
+        (norms.part_norm_from_gain, "rk3588", written_norm([2, 3], (16, 1, 1))),
+        (norms.part_norm_from_gain, "rk3588", written_norm([1], (16, 1, 1))),
+        (norms.square_by_multiplying, "bm1684", written_norm([-1], (10,))),
+        (norms.divide_by_root, "bm1684", lambda net, x: net.op("Mul", x, net.op("Reciprocal", x))),
+    ],
+)
+def test_a_norm_that_fuses_well_stays(rule, chip, layer):
+    assert_declines(rule, model_of(layer), target=chip)
