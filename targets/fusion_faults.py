@@ -167,6 +167,6 @@ def no_channel_sum_in_sub(node: ir.Node) -> str | None:
 
 @constraint("Div")
 def no_written_softsign(node: ir.Node) -> str | None:
-    """x / (1 + |x|), which the compiler fuses into an operator that the chip lacks, is not a Div."""
+    """No Div computes x / (1 + |x|), which would be fused into an operator that the chip lacks."""
     size = producer(with_scalar(producer(node.inputs[1], "Add"), 1), "Abs")
     return "it is Softsign" if size is not None and size.inputs[0] is node.inputs[0] else None

@@ -24,7 +24,7 @@ from ..irgraph.query import (
     used_once,
 )
 from ..irgraph.schemas import signature_of
-from ..irgraph.views import Resize, reduced_axes, slice_ranges
+from ..irgraph.views import Resize, reduced_axes
 from .advice import ON_HOST
 from .constraint import Constraint, constraint
 from .fusion_faults import silu_product
@@ -174,13 +174,21 @@ def batch_reduced_alone(node: ir.Node) -> str | None:
     return f"it is over axes {axes}" if is_mixed else None
 
 
+def steps_backwards(cut: ir.Node) -> bool:
+    """Whether a Slice has a negative step."""
+    return bool(min(argument(cut, "steps") or [1]) < 0)
+
+
 @constraint("Slice")
 def plain_reversal(node: ir.Node) -> str | None:
-    """A Slice that steps backwards reverses all of one axis, and does nothing else."""
-    kept, sizes = slice_ranges(node), shape(node.inputs[0])
-    steps = argument(node, "steps") or [1]
-    is_whole = tuple(map(len, kept)) == sizes
-    return None if min(steps) > 0 or (steps == [-1] and is_whole) else f"its steps are {steps}"
+    """A Slice that steps backwards reverses all of one axis, and has no other Slice beside it."""
+    earlier = producer(node.inputs[0], "Slice")
+    if earlier is not None and (steps_backwards(earlier) or steps_backwards(node)):
+        return "the compiler would merge it with the one before"
+    steps, is_whole = argument(node, "steps"), shape(node.outputs[0]) == shape(node.inputs[0])
+    if steps_backwards(node) and not (steps == [-1] and is_whole):
+        return f"its steps are {steps}"
+    return None
 
 
 def weighted_gathers(add: ir.Node) -> list[ir.Node]:

@@ -38,7 +38,7 @@ def plain_gemm(node: ir.Node) -> str | None:
 
 @constraint("MatMul")
 def batched_transposed_product(node: ir.Node) -> str | None:
-    """A MatMul of a transposed matrix has a batch axis, or it may be made a Gemm that transposes."""
+    """A MatMul of a transposed matrix has a batch axis, or it may become a Gemm with transA."""
     return "it has none" if set(map(rank, node.inputs)) == {2} and _reads_transpose(node) else None
 
 

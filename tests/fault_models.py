@@ -197,6 +197,9 @@ FAULTS = {
     "tied weights": Fault("untied_transposed_weights", BM, tied_autoencoder),
     "weighted gathers": Fault("no_gather_resize", BM, resample),
     "partial reversal": Fault("plain_reversal", BM, one("Slice", [6, 9], [2, 0], [2, 3], [-1, -2])),
+    "flip twice": Fault(
+        "plain_reversal", BM, chain(*(one("Slice", [-1], [-99], [axis], [-1]) for axis in (2, 3)))
+    ),
     "column after matmul": Fault(
         "no_false_bias", BM, chain(one("MatMul", (16, 8)), one("Add", (8, 1))), (1, 8, 16)
     ),

@@ -16,7 +16,7 @@ PASSES = (
             layers.flatten_indices,
             products.gemm_as_matmul,
             products.rank_left_factor,
-            layouts.slice_then_reverse,
+            layouts.reverse_by_gather,
             layouts.gather_by_matmul,
             layers.prelu_by_halves,
             layers.truncate_before_cast,

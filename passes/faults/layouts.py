@@ -21,7 +21,7 @@ from ...irgraph.query import (
     shape,
 )
 from ...irgraph.views import permutation, slice_ranges, split_ranges
-from ...targets.layer_faults import weighted_gathers
+from ...targets.layer_faults import steps_backwards, weighted_gathers
 from ..api import Builder, Replacement, rule
 
 
@@ -65,15 +65,15 @@ def transpose_with_four_axes(node: ir.Node, new: Builder) -> Replacement:
 
 
 @rule("Slice", mends="plain_reversal")
-def slice_then_reverse(node: ir.Node, new: Builder) -> Replacement:
-    """Slice forwards, and then reverse one whole axis at a time."""
-    kept = dict(enumerate(slice_ranges(node)))
-    forwards = {axis: part if part.step > 0 else part[::-1] for axis, part in kept.items()}
-    x = new.slice(operand(node), forwards)
+def reverse_by_gather(node: ir.Node, new: Builder) -> Replacement:
+    """Write the backward steps of a Slice, or of the Slice before it, as Gathers."""
+    cut = node if steps_backwards(node) else producer(node.inputs[0], "Slice") or node
+    kept = dict(enumerate(slice_ranges(cut)))
+    x = new.slice(operand(cut), {axis: part for axis, part in kept.items() if part.step > 0})
     for axis, part in kept.items():
         if part.step < 0:
-            x = new.slice(x, {axis: range(len(part))[::-1]})
-    return x
+            x = new.op("Gather", x, np.asarray(part, np.int64), axis=axis)
+    return {cut.outputs[0]: x}
 
 
 @rule("Add", mends="no_gather_resize")

@@ -205,12 +205,12 @@ def test_softsign_multiplies(net, sizes):
 
 
 @given(builders(), shapes(2, 4, min_size=3), st.integers(-3, -1), st.sampled_from([-2, -1, 1, 2]))
-def test_a_backward_slice_is_taken_apart(net, sizes, step, other):
+def test_a_backward_slice_becomes_gathers(net, sizes, step, other):
     kept = {0: range(sizes[0])[-2::step], -1: range(sizes[-1])[::other]}
     assume(len(kept[0]) > 1)
     model = net.finish(net.slice(net.input(sizes), kept))
 
-    assert_rewrites(layouts.slice_then_reverse, model, target="bm1684")
+    assert_rewrites(layouts.reverse_by_gather, model, target="bm1684")
 
 
 @given(builders(), shapes(min_size=2))
@@ -241,7 +241,7 @@ LINEAR = chain(one("MatMul", (16, 4)), one("Add", (4,)))
         (products.give_product_a_batch, "bm1684", one("MatMul", (16, 8)), ROWS),
         (products.subtract_the_negative, "bm1684", LINEAR, ROWS),
         (layers.softsign_by_reciprocal, "bm1684", beside("Div", one("Add", 1.0)), ROWS),
-        (layouts.slice_then_reverse, "bm1684", one("Slice", [-1], [-99], [1], [-1]), ROWS),
+        (layouts.reverse_by_gather, "bm1684", one("Slice", [-1], [-99], [1], [-1]), ROWS),
         (layouts.gather_by_matmul, "bm1684", beside("Add", one("Gather", [0], axis=2)), IMAGE),
         (layers.prelu_by_halves, "bm1684", one("PRelu", (16, 1, 1)), IMAGE),
         (layers.truncate_before_cast, "bm1684", chain(one("Floor"), one("Cast", to=7)), ROWS),
