@@ -9,6 +9,7 @@ from . import (
     convolutions,
     definitions,
     einsum,
+    guards,
     kernels,
     masks,
     movement,
@@ -99,6 +100,9 @@ PASSES = (
     _pass(
         "lower-masks",
         "Write Where, Trilu and the logic behind a mask in ways that stay right for infinities.",
+        guards.drop_needless_nan_test,
+        guards.zero_empty_rows,
+        masks.drop_uniform_mask,
         masks.select_by_constant_mask,
         masks.select_by_computed_mask,
         masks.triangle_as_mask,

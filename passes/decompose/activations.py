@@ -39,7 +39,10 @@ def restate_gelu(node: ir.Node, new: Builder) -> Replacement:
     gelu = gelu_around(node)
     if gelu is None:
         raise Declined("Erf has no exact form in other operators")
-    return {gelu.output: _erf_gelu(gelu.x, new)}
+    if gelu.gain == 1:
+        return {gelu.output: _erf_gelu(gelu.x, new)}
+    stretched = _erf_gelu(new.op("Mul", gelu.x, gelu.gain), new)
+    return {gelu.output: new.op("Mul", stretched, 1 / gelu.gain)}
 
 
 def _elu(x: ir.Value, alpha: float, new: Builder) -> ir.Value:

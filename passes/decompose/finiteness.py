@@ -11,6 +11,7 @@ from ...irgraph.kinds import ABSORBING, RECURRENT, RESHAPES, operators
 from ...irgraph.patterns import normalization_ending_at
 from ...irgraph.query import constant, is_constant, is_float, is_op, operands
 from ...irgraph.regions import ancestors
+from ...verify.probes import may_hold_sentinels
 
 
 class Holds(IntEnum):
@@ -59,7 +60,8 @@ def _after(node: ir.Node) -> Holds:
         return Holds.FINITE if worst is Holds.FINITE else Holds.NAN
     if is_op(node, *ABSORBING):
         return Holds.NAN if worst is Holds.NAN else Holds.FINITE
-    if is_op(node, "Exp"):
+    # Two masks of the lowest finite number add up to -inf.
+    if is_op(node, "Exp") or (is_op(node, "Add", "Sum") and all(map(may_hold_sentinels, inputs))):
         return max(worst, Holds.INFINITIES)
     if is_op(node, "Div") and (norm := normalization_ending_at(node)):
         return _known(norm.x)

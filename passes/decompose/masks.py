@@ -130,6 +130,15 @@ def _select(mask: Array, x: ir.Value, y: ir.Value, sizes: Shape, new: Builder) -
     )
 
 
+@rule("Where")
+def drop_uniform_mask(node: ir.Node, new: Builder) -> Replacement:
+    """Replace Where by one of its branches, if its mask is the same everywhere."""
+    mask, x, y = operands(node)
+    if not is_constant(mask) or constant(mask).all() != constant(mask).any():
+        return None
+    return broadcast(x if constant(mask).all() else y, shape(node.outputs[0]), new)
+
+
 @rule("Where", mends=OPERATOR)
 def select_by_constant_mask(node: ir.Node, new: Builder) -> Replacement:
     """Write Where on a constant mask as Mul and Add, or by moving data if it may be infinite."""

@@ -40,6 +40,17 @@ def test_a_constant_mask(net, sizes, fill, is_raw, is_swapped, data):
     mends(masks.select_by_constant_mask, model, samples=samples_for(model))
 
 
+@given(shapes(1, 3), st.booleans())
+def test_a_uniform_mask(sizes, choice):
+    model = one("Where", np.full(sizes, choice), sizes, sizes[1:])
+
+    assert count(mends(masks.drop_uniform_mask, model, "rk3588"), "Where") == 0
+
+
+def test_a_mixed_mask_is_not_dropped():
+    leaves(masks.drop_uniform_mask, one("Where", np.array([True, False]), (2,), (2,)))
+
+
 def test_scores_under_a_causal_mask_need_no_gather():
     net = ModelBuilder()
     scores = net.op("MatMul", net.input([2, 20, 8]), net.weight(8, 20))
