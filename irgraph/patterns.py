@@ -42,6 +42,7 @@ class Gelu:
     x: ir.Value
     nodes: tuple[ir.Node, ...]
     is_pytorch_form: bool  # Div, Erf, Add, Mul by x, Mul by a half.
+    gain: float = 1.0  # What Erf's input is off by, where the root was rounded, as in float16.
 
     @property
     def output(self) -> ir.Value:
@@ -56,24 +57,26 @@ def gelu_around(erf: ir.Node | None) -> Gelu | None:
     inner, add = producer(erf.inputs[0], "Div", "Mul"), sole_reader(erf.outputs[0], "Add", "Sum")
     if inner is None or add is None or with_scalar(add, 1) is None:
         return None
-    if inner.op_type == "Div":
-        x = inner.inputs[0] if _is_about(inner.inputs[1], math.sqrt(2)) else None
-    else:
-        x = with_scalar(inner, math.sqrt(0.5))
+    x, root = operand(inner), operand(inner, 1)
+    if inner.op_type == "Mul" and scalar(root) is None:
+        x, root = root, x
+    gain = math.sqrt(2) * (scalar(root) or math.inf) ** (-1 if inner.op_type == "Div" else 1)
     first = sole_reader(add.outputs[0], "Mul")
-    if x is None or first is None:
+    if first is None or not abs(gain - 1) < 0.01:
         return None
+    gain = 1.0 if abs(gain - 1) <= 2e-7 else gain
     factor, second = other_operand(first, add.outputs[0]), sole_reader(first.outputs[0], "Mul")
     halved = producer(factor, "Mul")
     if halved is not None and with_scalar(halved, 0.5) is x:
-        return Gelu(x, (inner, erf, add, halved, first), False)
+        return Gelu(x, (inner, erf, add, halved, first), False, gain)
     if second is None:
         return None
     last = other_operand(second, first.outputs[0])
     if factor is x and _is_about(last, 0.5):
-        return Gelu(x, (inner, erf, add, first, second), is_op(inner, "Div") and is_op(add, "Add"))
+        is_usual = is_op(inner, "Div") and is_op(add, "Add") and gain == 1
+        return Gelu(x, (inner, erf, add, first, second), is_usual, gain)
     if last is x and _is_about(factor, 0.5):
-        return Gelu(x, (inner, erf, add, first, second), False)
+        return Gelu(x, (inner, erf, add, first, second), False, gain)
     return None
 
 

@@ -4,12 +4,33 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from ...irgraph.query import is_op, is_random, is_tensor, operand, producer, require, subgraphs
+from ...irgraph.kinds import QUANTISERS
+from ...irgraph.query import (
+    is_op,
+    is_random,
+    is_tensor,
+    operand,
+    operands,
+    producer,
+    require,
+    subgraphs,
+)
+from ...targets.target import OPERATOR
 from ..api import Builder, Replacement, rule
 
 _FLOAT = ir.DataType.FLOAT
 _HALVES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
+_DOUBLE = (ir.DataType.DOUBLE,)
 _RESTORES_TYPE = "restores_type"
+
+
+def _is_due(node: ir.Node, new: Builder, limit: str, kinds: tuple[ir.DataType, ...]) -> bool:
+    """An operator that the target lacks moves too, so that its parts are never built in 16 bits."""
+    if new.breaks(node, limit):
+        return True
+    is_plain = not node.domain and node.op_type not in QUANTISERS and not subgraphs(node)
+    tensors = operands(node) if all(map(is_tensor, (*operands(node), *node.outputs))) else []
+    return is_plain and new.target.has(limit) and any(value.dtype in kinds for value in tensors)
 
 
 def _in_float32(node: ir.Node, new: Builder, kinds: tuple[ir.DataType, ...]) -> Replacement:
@@ -43,16 +64,16 @@ def _before(cast: ir.Node, value: ir.Value) -> ir.Value:
     return source if source.dtype is _FLOAT or value.dtype is ir.DataType.DOUBLE else value
 
 
-@rule(mends="no_float16")
+@rule(mends=("no_float16", OPERATOR))
 def widen_float16(node: ir.Node, new: Builder) -> Replacement:
     """Run a float16 or bfloat16 node in float32."""
-    return _in_float32(node, new, _HALVES)
+    return _in_float32(node, new, _HALVES) if _is_due(node, new, "no_float16", _HALVES) else None
 
 
-@rule(mends="no_float64")
+@rule(mends=("no_float64", OPERATOR))
 def narrow_float64(node: ir.Node, new: Builder) -> Replacement:
     """Run a float64 node in float32."""
-    return _in_float32(node, new, (ir.DataType.DOUBLE,))
+    return _in_float32(node, new, _DOUBLE) if _is_due(node, new, "no_float64", _DOUBLE) else None
 
 
 @rule("Cast")

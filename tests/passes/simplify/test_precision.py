@@ -58,3 +58,19 @@ def test_float64_is_narrowed_only_on_request(float32, exit_code):
     report = npuopt.optimize(before, "rk1808", float32=float32).report
     assert report.exit_code == exit_code
     assert ("--float32" in report.notes[0]) if float32 else "--float32" in report.blockers[0].advice
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "y = ReduceL2(x)",
+        "y = LayerNormalization(x, scale)",
+        "d = Div(x, root) e = Erf(d) a = Add(e, one) p = Mul(x, a) y = Mul(p, half)",
+    ],
+)
+def test_a_half_layer_that_the_target_lacks_is_rebuilt_in_float32(body):
+    numbers = {"root": 2**0.5, "one": 1, "half": 0.5, "scale": np.ones(40)}
+    before = model("float16[2,40] x", body, 17, **{k: np.float16(v) for k, v in numbers.items()})
+    report = npuopt.optimize(before, "rk1808").report
+    assert report.exit_code == 0
+    assert all(rewrite.kept for rewrite in report.rewrites)
