@@ -23,15 +23,17 @@ class Engine:
     depthwise_lanes: int = 64
     pixel_lanes: int = 16
     step_cycles: int = 16
+    depthwise_steps: int = 1  # For each tap of a filter that reads one channel.
     odd_channel_steps: int = 0  # Further steps for each tap if the input channels are odd.
     closing_steps: int = 0  # Further steps for each result.
-    curve_steps: int = 0  # For a Sigmoid or the like. None where it is fused into the Conv.
+    curve_steps: int = 0  # For a Sigmoid or the like. Zero where it is fused into the Conv.
     # Past these, the compiler computes what it then throws away, or adds layers of its own.
     max_stride: int = 7
     max_dilation: int = 31
     max_pad: int = 15
     elements_per_cycle: float = 12  # To or from main memory.
     channel_alignment: int = 8
+    computed_weight_alignment: int = 1  # A computed weight needs a multiple of this many channels.
     keeps_maps_on_chip: bool = False  # Between one Conv or element-wise layer and the next.
 
     def transfer(self, *maps: Shape) -> float:
@@ -61,8 +63,9 @@ class Engine:
             span if gap > self.max_dilation else count
             for count, span, gap in zip(window.kernel, window.spans, window.dilations)
         )
-        if group > 1 and depth == 1:
-            steps = _steps(filters, self.depthwise_lanes) * (taps + self.closing_steps)
+        if depth == 1:
+            rounds = _steps(filters, self.depthwise_lanes)
+            steps = rounds * (taps * self.depthwise_steps + self.closing_steps)
         else:
             per_tap = _steps(depth, self.input_lanes) + depth % 2 * self.odd_channel_steps
             rounds = group * _steps(filters // group, self.output_lanes)
@@ -71,6 +74,13 @@ class Engine:
         arithmetic = batch * _steps(pixels, self.pixel_lanes) * steps * self.step_cycles
         weights = filters * depth * math.prod(window.kernel) / self.elements_per_cycle
         return max(arithmetic, weights + self.passing(source, (batch, filters, *output)))
+
+    def matmul(self, rows: int, depth: int, columns: int) -> float:
+        """The cycles of a MatMul that takes one row at a time, and waits for its operands."""
+        rounds = _steps(columns, self.output_lanes * self.pixel_lanes)
+        steps = rows * rounds * (_steps(depth, self.input_lanes) + self.closing_steps)
+        moved = self.transfer((rows, depth), (rows, columns), (depth, columns))
+        return steps * self.step_cycles + moved
 
     def _surplus(self, stride: int) -> int:
         """How many results are computed for each one that the stride keeps."""

@@ -5,10 +5,13 @@ from __future__ import annotations
 from ..api import Pass, Rule, Stage
 from . import (
     activations,
+    attention,
     branches,
     packing,
     pools,
     projections,
+    rows,
+    shuffles,
     siblings,
     stems,
     taps,
@@ -64,6 +67,12 @@ PASSES = (
         stage=Stage.LEGALIZE,
     ),
     _pass(
+        "pick-token-first",
+        "Compute only the token that is kept, in the layers that treat each token alone.",
+        rows.pick_the_token_first,
+        stage=Stage.LEGALIZE,
+    ),
+    _pass(
         "chain-pools",
         "Compute each of SPP's MaxPools from the one before.",
         pools.pool_the_smaller_pool,
@@ -75,6 +84,7 @@ PASSES = (
         projections.split_projection,
         projections.scale_the_projection,
         projections.fold_norm_weights,
+        projections.scale_after_transposing,
         stage=Stage.LEGALIZE,
     ),
     _pass(
@@ -83,12 +93,19 @@ PASSES = (
         taps.fold_signal_into_rows,
         taps.shift_dilated_taps,
     ),
+    _pass(
+        "absorb-shuffles",
+        "Fold channel shuffles into the weights round them.",
+        shuffles.exchange_in_place,
+        shuffles.absorb_shuffle,
+    ),
     _pass("widen-groups", "Join narrow groups of a Conv into wider ones.", branches.widen_groups),
     _pass(
         "shorten-elementwise",
-        "Save passes over a map: activate before a Concat, and add a shortcut to its gate.",
+        "Save passes over a map, by moving activations, shortcuts and scales to where they fuse.",
         siblings.activate_before_concat,
         activations.add_one_to_the_gate,
+        activations.scale_after_shifting,
     ),
     _pass("mean-to-pool", "Write a spatial mean as GlobalAveragePool.", pools.mean_to_global_pool),
     _pass(
@@ -107,7 +124,8 @@ PASSES = (
     _pass(
         "attention-to-conv",
         "Write a MatMul of two computed tensors as a grouped Conv.",
-        tokens.product_to_conv,
+        attention.transpose_attention,
+        attention.product_to_conv,
     ),
     _pass(
         "pack-pixels",

@@ -8,6 +8,8 @@ import onnx_ir as ir
 
 from ...irgraph.patterns import with_scalar
 from ...irgraph.query import (
+    constant,
+    is_constant,
     is_float,
     operands,
     other_operand,
@@ -16,8 +18,11 @@ from ...irgraph.query import (
     shape,
     used_once,
 )
-from ...irgraph.views import clip_bounds
+from ...irgraph.views import Conv, clip_bounds
 from ..api import Builder, Replacement, rule
+from ..fuse.layers import Affine, scaled
+
+_LARGEST_SHIFT = 1000
 
 
 @rule("Mul")
@@ -50,3 +55,21 @@ def add_one_to_the_gate(node: ir.Node, new: Builder) -> Replacement:
         require(math.prod(shape(gate)) < math.prod(shape(x)), "the gate is as large as the map")
         return new.op("Mul", x, new.op("Add", gate, 1.0))
     return None
+
+
+@rule("Conv")
+def scale_after_shifting(node: ir.Node, new: Builder) -> Replacement:
+    """Fold the scale of x * a + b into the padded Conv that reads it, which leaves x + b / a."""
+    add = producer(node.inputs[0], "Add")
+    shift = Affine.of(add)
+    scale = None if shift is None else Affine.of(producer(shift.x, "Mul"))
+    if shift is None or scale is None or not is_constant(node.inputs[1]):
+        return None
+    require(used_once(node.inputs[0]) and used_once(shift.x), "its input is also read elsewhere")
+    require(scale.scale.size == 1, "its scale is not one number")
+    require(shape(scale.x) == shape(node.inputs[0]), "it broadcasts its input")
+    factor = scale.scale.item()
+    is_tame = math.isfinite(factor) and abs(shift.shift).max() < _LARGEST_SHIFT * abs(factor)
+    require(is_tame, "the shift would be too large for 16 bits")
+    weight = scaled(constant(node.inputs[1]), factor)
+    return new.conv(new.op("Add", scale.x, shift.shift / factor), weight, like=Conv.of(node))

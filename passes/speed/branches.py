@@ -22,9 +22,10 @@ from ...irgraph.query import (
     used_once,
 )
 from ...irgraph.views import Conv, Window
+from ...targets.engine import Engine
 from ..api import Builder, Replacement, rule
 from ..fuse.layers import Affine, along_axis
-from .costs import require_faster
+from .costs import CLEAR_GAIN, require_faster
 
 _MOST_TERMS = 8
 
@@ -63,7 +64,7 @@ def within(weight: Array, own: Window, common: Window) -> Array:
         )
     ]
     result = np.zeros(weight.shape[:2] + common.kernel)
-    result[(..., *np.ix_(*places))] = weight
+    result[np.ix_(*map(np.arange, weight.shape[:2]), *places)] = weight
     return result
 
 
@@ -107,7 +108,7 @@ class _Branch:
 
 def _terms(add: ir.Node) -> list[ir.Value]:
     """The terms of a tree of Adds."""
-    terms, pending = [], operands(add)
+    terms, pending = list[ir.Value](), operands(add)
     while pending:
         value = pending.pop(0)
         inner = producer(value, "Add") if used_once(value) else None
@@ -165,21 +166,29 @@ def merge_conv_chain(node: ir.Node, new: Builder) -> Replacement:
     return result
 
 
+def fastest_groups(source: Shape, filters: int, window: Window, group: int, engine: Engine) -> int:
+    """How many groups to join `group` groups into: the most of those that are about the fastest."""
+    if group == source[1]:
+        return group
+    # Unless maps stay on the chip, a compiler copies each group's channels out and back in.
+    copies = 2 * engine.passing(source, (source[0], filters, *window.output(source[2:])))
+    cycles = {
+        count: engine.conv(source, filters, window, count) + (copies if count > 1 else 0)
+        for count in range(1, group + 1)
+        if group % count == 0
+    }
+    return max(count for count in cycles if CLEAR_GAIN * cycles[count] <= min(cycles.values()))
+
+
 @rule("Conv")
 def widen_groups(node: ir.Node, new: Builder) -> Replacement:
     """Join narrow groups into ones that fill the lanes, with zeros between them."""
-    conv, engine = Conv.of(node), new.target.engine
+    conv = Conv.of(node)
     if conv.group == 1 or conv.is_depthwise:
         return None
-    cycles = {
-        group: engine.conv(shape(conv.x), conv.out_channels, conv.window, group)
-        for group in range(1, conv.group + 1)
-        if conv.group % group == 0
-    }
-    # Of those that are nearly the fastest, the one that stores the fewest zeros.
-    group = max(each for each in cycles if cycles[each] <= 1.05 * min(cycles.values()))
-    result = new.conv(
-        like=conv, weight=with_fewer_groups(conv.weight(), conv.group, group), group=group
-    )
+    engine = new.target.engine
+    group = fastest_groups(shape(conv.x), conv.out_channels, conv.window, conv.group, engine)
+    weight = with_fewer_groups(conv.weight(), conv.group, group)
+    result = new.conv(like=conv, weight=weight, group=group)
     require_faster([node], new)
     return result

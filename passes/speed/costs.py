@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 
 import onnx_ir as ir
@@ -29,8 +30,12 @@ def cycles(node: ir.Node, engine: Engine) -> float:
         batch, _, *sizes = results[0]
         spread = (batch, conv.in_channels, *(n + k - 1 for n, k in zip(sizes, conv.kernel)))
         return engine.conv(spread, conv.out_channels, Window.plain(conv.kernel), conv.group)
+    if is_op(node, "MatMul", "Gemm"):
+        rows = math.prod(results[0][:-1])
+        return engine.matmul(rows, shape(node.inputs[0])[-1], results[0][-1])
     if node.op_type in _COPIES:
-        return 2 * engine.transfer(*results)
+        # Maps that would have stayed on the chip must first be stored, and then loaded again.
+        return (4 if engine.keeps_maps_on_chip else 2) * engine.transfer(*results)
     if node.op_type in RESHAPES:
         return 0
     own = engine.curve(results[0]) if node.op_type in CURVES and rank(node.outputs[0]) > 2 else 0

@@ -44,7 +44,7 @@ class Followed:
 
 def follow(start: ir.Value, form: ir.Value, step: Step) -> Followed:
     """Rebuild, in order, each node that reads only `start`, rebuilt tensors and constants."""
-    forms, nodes, reads = {start: form}, [], Counter[ir.Value]()
+    forms, nodes, reads = {start: form}, list[ir.Node](), Counter[ir.Value]()
     queue: list[tuple[Place, int, ir.Node]] = []
     seen: set[ir.Node] = set()
     order = itertools.count()
@@ -102,4 +102,4 @@ def elementwise(
 
 def is_per_channel(data: Array) -> bool:
     """Whether a constant of a map's rank varies along the channels alone."""
-    return data.size == data.shape[1]
+    return bool(data.size == data.shape[1])

@@ -25,6 +25,7 @@ from ...irgraph.query import (
     require,
     scalar,
     shape,
+    sole_reader,
     use_count,
     used_once,
 )
@@ -132,39 +133,55 @@ def _keeps_features(node: ir.Node) -> bool:
     return not is_op(node, "Transpose") or permutation(node)[-1] == last
 
 
+def _without_weights(norm: ir.Node, new: Builder) -> tuple[ir.Value, Array, Array] | None:
+    """A LayerNorm's result before its scale and bias, and those two. None if it has neither."""
+    x, given = operand(norm), optional_operand(norm, 2)
+    gamma = constant(norm.inputs[1])
+    beta = np.zeros_like(gamma) if given is None else constant(given)
+    if (gamma == 1).all() and not beta.any():
+        return None
+    is_per_token = axis_of(norm) == rank(x) - 1 and gamma.shape == beta.shape == shape(x)[-1:]
+    require(is_per_token, "it normalises more than the features")
+    require(not any(map(use_count, norm.outputs[1:])), "its statistics are read")
+    bare = new.like(norm, {1: new.constant(np.ones_like(gamma)), 2: None})[0]
+    return bare, gamma.astype(np.float64), beta.astype(np.float64)
+
+
 @rule("LayerNormalization")
 def fold_norm_weights(node: ir.Node, new: Builder) -> Replacement:
     """Fold a LayerNorm's scale and bias into the linear layers that read it."""
-    x, given = operand(node), optional_operand(node, 2)
-    gamma = constant(node.inputs[1]).astype(np.float64)
-    beta = np.zeros(()) if given is None else constant(given).astype(np.float64)
-    if (gamma == 1).all() and not beta.any():
+    if (found := _without_weights(node, new)) is None:
         return None
-    features = shape(x)[-1]
-    is_per_token = axis_of(node) == rank(x) - 1 and gamma.shape == (features,) and beta.ndim <= 1
-    require(is_per_token, "it normalises more than the features")
-    require(not any(map(use_count, node.outputs[1:])), "its statistics are read")
+    bare, gamma, beta = found
     layers: dict[ir.Value, ir.Value] = {}
 
     def step(reader: ir.Node, forms: Forms) -> Sequence[ir.Value] | None:
         if any(value in layers for value in reader.inputs):
             return None
         if _keeps_features(reader):
-            return new.like(
-                reader, {i: forms[v] for i, v in enumerate(reader.inputs) if v in forms}
-            )
+            moved = {index: forms[v] for index, v in enumerate(operands(reader)) if v in forms}
+            return new.like(reader, moved)
         weight = reader.inputs[1] if is_op(reader, "MatMul") else None
         if not is_constant(weight) or not is_float(weight) or rank(weight) != 2:
             return None
         dense = Dense.of(reader)
-        matrix, bias = (
-            scaled(dense.matrix, gamma[:, None]),
-            np.resize(beta, features) @ dense.matrix,
-        )
-        layers[dense.output] = _linear(forms[dense.x], matrix, bias, new)
+        matrix = scaled(dense.matrix, gamma[:, None])
+        layers[dense.output] = _linear(forms[dense.x], matrix, beta @ dense.matrix, new)
         return [layers[dense.output]]
 
-    ones = new.constant(np.ones_like(constant(node.inputs[1])))
-    exits = follow(node.outputs[0], new.like(node, {1: ones, 2: None})[0], step).exits
+    exits = follow(node.outputs[0], bare, step).exits
     require(exits.keys() <= layers.keys(), "more than linear layers read it")
     return exits
+
+
+@rule("LayerNormalization")
+def scale_after_transposing(node: ir.Node, new: Builder) -> Replacement:
+    """Apply a LayerNorm's scale and bias once the features are channels, where Convs take them."""
+    transpose = sole_reader(node.outputs[0], "Transpose")
+    if transpose is None or permutation(transpose) != [0, 3, 1, 2]:
+        return None
+    if (found := _without_weights(node, new)) is None:
+        return None
+    bare, gamma, beta = found
+    result = new.op("Mul", new.like(transpose, {0: bare})[0], gamma[:, None, None])
+    return {transpose.outputs[0]: new.op("Add", result, beta[:, None, None])}

@@ -24,7 +24,7 @@ from ...irgraph.query import (
 from ...irgraph.views import Conv, slice_ranges, split_ranges
 from ..api import Builder, Replacement, rule
 from ..fuse.layers import AFFINE, Affine, along_axis
-from .branches import common_window, stored_conv, within
+from .branches import common_window, fastest_groups, stored_conv, with_fewer_groups, within
 from .costs import require_faster
 from .following import Forms, elementwise, follow, is_per_channel
 
@@ -71,7 +71,13 @@ def merge_sibling_convs(node: ir.Node, new: Builder) -> Replacement:
     window = common_window([c.window for c in convs], shape(x)[2:], shape(parts[0])[2:])
     weight = np.concatenate([within(conv.weight(), conv.window, window) for conv in convs])
     bias = np.concatenate([conv.bias() for conv in convs])
-    result = new.conv(x, weight, bias, window=window, group=group)
+    engine = new.target.engine
+    fewer = fastest_groups(shape(x), len(bias), window, group, engine)
+    result = new.conv(x, with_fewer_groups(weight, group, fewer), bias, window=window, group=fewer)
+    if not engine.keeps_maps_on_chip:
+        # Here a Split and a Concat are mere copies, which are not worth more arithmetic.
+        require(fewer in (1, shape(x)[1]), "the compiler would split its groups again")
+        require_faster([conv.node for conv in convs], new, ratio=1.05)
     if after:
         result = new.like(after[0], {0: result})[0]
     splits = [split for conv in convs if conv.x is not x and (split := conv.x.producer())]
@@ -141,7 +147,7 @@ def activate_before_concat(node: ir.Node, new: Builder) -> Replacement:
     parts, joined = operands(node), node.outputs[0]
     if not all(map(stored_conv, parts)) or axis_of(node) != 1:
         return None
-    results, start = [], 0
+    results, start = list[ir.Value](), 0
     for part in parts:
         channels = slice(start, start := start + shape(part)[1])
 

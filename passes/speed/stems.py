@@ -133,7 +133,7 @@ def _select(x: ir.Value, starts: Sequence[Shape], block: Shape, new: Builder) ->
     require(channels * len(starts) <= _MOST_GATHERED, "it has too many channels")
     require(max(block) <= new.target.engine.max_stride, "its step is too long for a Conv")
     copies = one_hot(channels, block).reshape(channels, *block, channels, *block)
-    weight = np.concatenate([copies[(slice(None), *start)] for start in starts])
+    weight = np.concatenate([copies[:, row, column] for row, column in starts])
     return new.conv(x, weight, window=Window.plain(block, block))
 
 

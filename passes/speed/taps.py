@@ -82,8 +82,8 @@ def shift_dilated_taps(node: ir.Node, new: Builder) -> Replacement:
     require(max(window.strides) == 1, "it has a stride")
     require(math.prod(conv.kernel) <= _MOST_TAPS, "it has too many taps")
     sizes, output = shape(conv.x)[2:], shape(node.outputs[0])[2:]
-    weight, bias = constant(node.inputs[1]), conv.bias()
-    taps = []
+    require(is_constant(node.inputs[1]), "its weight is computed")
+    bias, taps = conv.bias(), []
     for tap in itertools.product(*map(range, conv.kernel)):
         offsets = [t * gap - pad for t, gap, pad in zip(tap, window.dilations, window.begin)]
         reached = list(map(_overlap, sizes, output, offsets))
@@ -98,7 +98,7 @@ def shift_dilated_taps(node: ir.Node, new: Builder) -> Replacement:
         read = [range(part.start + by, part.stop + by) for part, by in zip(reached, offsets)]
         term = new.conv(
             new.slice(conv.x, dict(enumerate(read, 2))),
-            weight[(..., *(slice(t, t + 1) for t in tap))],
+            new.slice(operand(node, 1), {axis: range(t, t + 1) for axis, t in enumerate(tap, 2)}),
             bias if covers_all and not terms else None,
             group=conv.group,
         )

@@ -1,11 +1,10 @@
-"""Matrix products as Convs, for chips that multiply matrices one row at a time."""
+"""Linear layers as Convs, for chips that multiply matrices one row at a time."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
 
-import numpy as np
 import onnx_ir as ir
 
 from ...irgraph.query import (
@@ -21,6 +20,7 @@ from ...irgraph.query import (
 )
 from ..api import Builder, Replacement, rule
 from ..fuse.layers import Dense, along_axis, scaled
+from .costs import CLEAR_GAIN, cycles
 from .following import Forms, elementwise, follow
 from .layouts import Chain, rearranged
 
@@ -30,11 +30,9 @@ _MOST_AXES = 6
 
 def _as_image(sizes: Shape) -> Shape:
     """Tokens as the batch, height and width of a map, with the features last."""
-    if len(sizes) == 4 and sizes[0] == 1:
+    if len(sizes) == 4:
         return sizes
-    rows = math.prod(sizes[:-1])
-    width = sizes[-2] if rows > sizes[-2] else 1
-    return (1, rows // width, width, sizes[-1])
+    return (math.prod(sizes[:-2]), sizes[-2], 1, sizes[-1])
 
 
 def _has_matrix(node: ir.Node) -> bool:
@@ -57,7 +55,7 @@ def tokens_to_conv(node: ir.Node, new: Builder) -> Replacement:
         return None
     dense, sizes = Dense.of(node), shape(node.inputs[0])
     require(math.prod(sizes[:-1]) >= _FEWEST_ROWS and sizes[-1], "it has few rows")
-    grid = _as_image(sizes)[:-1]
+    grid, engine = _as_image(sizes)[:-1], new.target.engine
 
     def to_map(data: Array) -> Array | None:
         if data.size == data.shape[-1]:
@@ -73,11 +71,17 @@ def tokens_to_conv(node: ir.Node, new: Builder) -> Replacement:
         return elementwise(reader, forms, new, to_map)
 
     image = new.transpose(new.reshape(dense.x, (*grid, sizes[-1])), [0, 3, 1, 2])
-    exits = follow(dense.output, _as_conv(dense, image, new), step).exits
-    return {
+    followed = follow(dense.output, _as_conv(dense, image, new), step)
+    results = {
         old: new.reshape(new.transpose(value, [0, 2, 3, 1]), shape(old))
-        for old, value in exits.items()
+        for old, value in followed.exits.items()
     }
+    # Half of the Transposes' cost is hoped to go, as they merge with those round them.
+    old = sum(cycles(each, engine) for each in (node, *followed.nodes))
+    weights = {"Transpose": 0.5}
+    built = sum(cycles(each, engine) * weights.get(each.op_type, 1) for each in new.nodes)
+    require(built <= CLEAR_GAIN * old, "it would be no faster on this target")
+    return results
 
 
 @rule("Transpose")
@@ -92,30 +96,3 @@ def merge_transposes_across_reshapes(node: ir.Node, new: Builder) -> Replacement
     runs = chain.runs()
     require(len(runs) <= _MOST_AXES, "one Transpose would have too many axes")
     return rearranged(chain.source, runs, shape(node.outputs[0]), new)
-
-
-def _with_a_zero(x: ir.Value, axis: int, new: Builder) -> ir.Value:
-    pads = np.zeros((2, rank(x)), np.int64)
-    pads[1, axis] = 1
-    return new.op("Pad", x, pads=pads.ravel().tolist())
-
-
-@rule("MatMul")
-def product_to_conv(node: ir.Node, new: Builder) -> Replacement:
-    """Write a product of two computed tensors as a Conv, with the left one as its weight."""
-    left, right = operand(node), operand(node, 1)
-    if is_constant(left) or is_constant(right) or not is_float(left):
-        return None
-    is_stacked = min(rank(left), rank(right)) >= 2 and shape(left)[:-2] == shape(right)[:-2]
-    require(is_stacked, "it broadcasts an operand")
-    *batch, rows, depth = shape(left)
-    group, columns = math.prod(batch), shape(right)[-1]
-    require(rows >= _FEWEST_ROWS and group * columns and depth > 1, "it has few rows")
-    if depth % 2:
-        # A computed weight is read as if its filters were stored in pairs of channels.
-        left = _with_a_zero(new.reshape(left, (1, group, rows, depth)), 3, new)
-        right = _with_a_zero(new.reshape(right, (1, group, depth, columns)), 2, new)
-        depth += 1
-    x = new.reshape(right, (1, group * depth, 1, columns))
-    weight = new.reshape(left, (group * rows, depth, 1, 1))
-    return new.reshape(new.conv(x, weight, group=group), shape(node.outputs[0]))
