@@ -234,6 +234,13 @@ def _top_k(node: ir.Node, settings: Settings, new: Builder) -> Replacement:
     return None
 
 
+def _gemm(node: ir.Node, settings: Settings, new: Builder) -> Replacement:
+    """The bias became optional at opset 11."""
+    if new.opset < 11:
+        settings.setdefault("C", [0])
+    return None
+
+
 def _batchnorm(node: ir.Node, settings: Settings, new: Builder) -> Replacement:
     """Until opset 9 it could keep statistics for every position, and not just every channel."""
     if argument(node, "spatial", 1) or (affine := Affine.of(node)) is None:
@@ -257,6 +264,7 @@ CHANGED_MEANING: dict[str, Callable[[ir.Node, Settings, Builder], Replacement]] 
     "BatchNormalization": _batchnorm,
     "DFT": _dft,
     "Dropout": _dropout,
+    "Gemm": _gemm,
     "GridSample": _grid_sample,
     "GroupNormalization": _group_norm,
     "Pad": _pad,

@@ -79,6 +79,7 @@ MOVES = [
     (18, [11, 17], "y = ReduceMin<noop_with_empty_axes=1>(x, last)"),
     (11, [13, 18], "y = ReduceSum<axes=[1,-1]>(x) y1 = ReduceL2(x)"),
     (19, [11, 17], "y = AveragePool<kernel_shape=[2,2], dilations=[1,1], ceil_mode=1>(x)"),
+    (13, [9], "t = Flatten(x) y = Gemm<transB=1>(t, t)"),
     (15, [11], "y = Pow(x, two)"),
     (21, [11, 17], "y = Cast<to=6, saturate=0>(x)"),
     (21, [11, 17], "q = QuantizeLinear<axis=0>(x, half, q0) y = DequantizeLinear(q, half, q0)"),
