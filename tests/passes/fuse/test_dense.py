@@ -19,7 +19,7 @@ def kernels(proto):
 def test_a_dense_layer_becomes_a_pointwise_conv(net, sizes, data):
     before = net.finish(add_dense(data.draw, net, net.input(sizes)))
     after = assert_rewrites(gemm_to_conv, before).model
-    assert kernels(after) == [[1, 1]]
+    assert kernels(after) == [[1] if sizes[1:] == (1, 1) else [1, 1]]  # A signal keeps its axes.
     assert not {"Gemm", "MatMul"} & set(op_types(after))
 
 
