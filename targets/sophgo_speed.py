@@ -6,7 +6,27 @@ from dataclasses import replace
 
 from .engine import Engine
 
-PREFERENCES: dict[str, dict[str, str]] = {"bm1684": {}, "bm1684x": {}}
+# Measured for bm1684 in FP32.
+_BOTH = {
+    "trim-kernels": "DeepLabV3 takes 3.9 ms, not 83.4",
+    "merge-branches": "a RepVGG block takes 25 thousand cycles, not 27",
+    "merge-siblings": "MixNet-S takes 2.2 ms, not 4.2",
+    "fold-through-concat": "each BatchNorm that it folds is one layer fewer",
+    "gather-pixels": "a 16x16 patch embedding takes 50 thousand cycles, not 129",
+    "pick-token-first": "DeiT-Tiny takes 3% fewer cycles",
+    "chain-pools": "an SPP block takes 23 thousand cycles, not 42",
+    "fold-into-projections": "a LayerNorm without weights takes 56 thousand cycles, not 103",
+    "split-dilations": "a dilation of 24 on a 33x33 map takes 94 thousand cycles, not 743",
+    "absorb-shuffles": "ShuffleNetV2 takes 0.64 ms, not 0.96",
+    "widen-groups": "32 groups of 4 channels take 50 thousand cycles as 4 groups, not 54",
+    "pack-pixels": "PP-OCR's detector takes 2.0 ms, not 4.4, and YOLOv8n 3.2, not 3.7",
+}
+_ROW_BY_ROW = {
+    "tokens-to-conv": "with fold-into-projections, ConvNeXt-Tiny takes 13.7 ms, not 36.3",
+    "attention-to-conv": "the products of DeiT-Tiny's attention take 20 thousand cycles, not 57",
+}
+
+PREFERENCES = {"bm1684": _BOTH | _ROW_BY_ROW, "bm1684x": _BOTH}
 
 # Fitted to the estimates of single layers in FP32.
 _BM1684 = Engine(

@@ -78,32 +78,27 @@ def with_fewer_groups(weight: Array, group: int, fewer: int) -> Array:
 
 @dataclass(frozen=True)
 class _Branch:
-    """A term of a sum, as a Conv on `x`. It has no nodes if it is `x` itself."""
+    """A term of a sum, as a Conv."""
 
-    x: ir.Value
     weight: Array
     bias: Array
     window: Window
     group: int
-    nodes: tuple[ir.Node, ...]
 
     @classmethod
-    def of(cls, term: ir.Value, sources: set[ir.Value]) -> _Branch | None:
-        if term not in sources and (conv := stored_conv(term)):
-            return cls(conv.x, conv.weight(), conv.bias(), conv.window, conv.group, (conv.node,))
-        sizes, node = shape(term), term.producer()
+    def of(cls, term: ir.Value, x: ir.Value) -> _Branch | None:
+        """The term as a Conv on `x`, if it is one, or `x` itself, or `x` scaled and shifted."""
+        if term is not x and (conv := stored_conv(term)):
+            return cls(conv.weight(), conv.bias(), conv.window, conv.group)
+        affine = Affine(x, np.ones(()), np.zeros(())) if term is x else Affine.of(term.producer())
+        sizes = shape(term)
+        if affine is None or affine.is_mask or shape(x) != sizes:
+            return None
+        scale, shift = (along_axis(data, sizes, 1) for data in (affine.scale, affine.shift))
+        if scale is None or shift is None or not (term is x or used_once(term)):
+            return None
         ones = (1,) * (len(sizes) - 2)
-        x, scale, shift = term, np.ones(sizes[1]), np.zeros(sizes[1])
-        if term not in sources:
-            affine = Affine.of(node) if used_once(term) else None
-            if affine is None or affine.is_mask or static_shape(affine.x) != sizes:
-                return None
-            vectors = along_axis(affine.scale, sizes, 1), along_axis(affine.shift, sizes, 1)
-            if vectors[0] is None or vectors[1] is None:
-                return None
-            x, scale, shift = affine.x, vectors[0], vectors[1]
-        nodes = (node,) if node and x is not term else ()
-        return cls(x, scale.reshape(-1, 1, *ones), shift, Window.plain(ones), sizes[1], nodes)
+        return cls(scale.reshape(-1, 1, *ones), shift, Window.plain(ones), sizes[1])
 
 
 def _terms(add: ir.Node) -> list[ir.Value]:
@@ -127,8 +122,9 @@ def merge_parallel_convs(node: ir.Node, new: Builder) -> Replacement:
     if not convs or output is None or any(static_shape(term) != output for term in terms):
         return None
     widest = max(convs, key=lambda conv: math.prod(conv.kernel))
-    found = [_Branch.of(term, {widest.x}) if _may_read(term, widest.x) else None for term in terms]
-    branches = [branch for branch in found if branch and branch.x is widest.x]
+    related = [term for term in terms if _may_read(term, widest.x)]
+    found = {term: _Branch.of(term, widest.x) for term in related if len(related) > 1}
+    branches = [branch for term in terms if (branch := found.get(term))]
     if len(branches) < 2:
         return None
     window = common_window([each.window for each in branches], shape(widest.x)[2:], output[2:])
@@ -141,8 +137,7 @@ def merge_parallel_convs(node: ir.Node, new: Builder) -> Replacement:
     )
     bias = np.sum([each.bias for each in branches], axis=0)
     merged = new.conv(widest.x, np.asarray(weight), bias, window=window, group=group)
-    others = [term for term, branch in zip(terms, found) if not branch or branch.x is not widest.x]
-    return new.total([merged, *others])
+    return new.total([merged, *(term for term in terms if not found.get(term))])
 
 
 def _may_read(term: ir.Value, x: ir.Value) -> bool:
@@ -188,7 +183,6 @@ def widen_groups(node: ir.Node, new: Builder) -> Replacement:
         return None
     engine = new.target.engine
     group = fastest_groups(shape(conv.x), conv.out_channels, conv.window, conv.group, engine)
+    require(group < conv.group, "its groups fill the lanes")
     weight = with_fewer_groups(conv.weight(), conv.group, group)
-    result = new.conv(like=conv, weight=weight, group=group)
-    require_faster([node], new)
-    return result
+    return new.conv(like=conv, weight=weight, group=group)

@@ -27,6 +27,7 @@ from .following import Forms, elementwise, follow, is_per_channel
 
 _UNPACKED = (1, 1)
 _SMALLEST_MAP = 1024  # Pixels. On a smaller one there is too little to gain.
+_MOST_WEIGHTS = 500_000  # Of one packed layer, before its kernel changes.
 
 
 def _block(old: ir.Value, packed: ir.Value) -> Shape:
@@ -41,11 +42,17 @@ def _is_dense(node: ir.Node) -> bool:
     return conv.group == 1 and conv.window.dilations == (1, 1)
 
 
+def _is_small(conv: Conv, source: Shape, block: Shape) -> bool:
+    return math.prod(shape(conv.node.inputs[1]) + source + block) <= _MOST_WEIGHTS
+
+
 def _packed_conv(conv: Conv, x: ir.Value, block: Shape, new: Builder) -> ir.Value | None:
     """The Conv on a packed input, giving its result in blocks of this size."""
     source, window = _block(conv.x, x), conv.window
     output = shape(conv.node.outputs[0])[2:]
     if any(n % b or b * s % a for n, b, s, a in zip(output, block, window.strides, source)):
+        return None
+    if not _is_small(conv, source, block):
         return None
     routes, begin = [], []
     for taps, stride, pad, old, out in zip(
@@ -75,9 +82,9 @@ def _packed_deconv(conv: Conv, x: ir.Value, new: Builder) -> ir.Value | None:
     spread = tuple(size * taps for size, taps in zip(shape(conv.x)[2:], conv.kernel))
     if conv.window != Window.plain(conv.kernel, conv.kernel):
         return None
-    if shape(conv.node.outputs[0])[2:] != spread:
-        return None
     source = _block(conv.x, x)
+    if shape(conv.node.outputs[0])[2:] != spread or not _is_small(conv, source, source):
+        return None
     weight = np.einsum("iohw,pa,qb->ophqwiab", conv.weight(), *map(np.eye, source))
     bias = np.repeat(conv.bias(), math.prod(source + conv.kernel))
     return new.conv(x, weight.reshape(len(bias), -1, 1, 1), bias)

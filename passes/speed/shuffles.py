@@ -72,7 +72,7 @@ def _unordered(value: ir.Value) -> tuple[ir.Value, Array]:
 def _halves(value: ir.Value) -> list[ir.Value]:
     """The two halves of the channels, if a Split or two Slices are all that reads them."""
     cuts, sizes = readers(value, "Split", "Slice"), shape(value)
-    found = {}
+    found: dict[range, ir.Value] = {}
     for cut in cuts if len(cuts) == use_count(value) else ():
         if is_op(cut, "Split"):
             found |= dict(zip(split_ranges(cut), cut.outputs)) if axis_of(cut) == 1 else {}
@@ -131,11 +131,9 @@ def _absorbed(old: ir.Value, x: ir.Value, order: Array, new: Builder) -> dict[ir
     stored, settled = np.argsort(order), set[ir.Value]()
 
     def step(node: ir.Node, forms: Forms) -> Sequence[ir.Value] | None:
-        if not settled.isdisjoint(node.inputs) or shape(node.outputs[0])[2:] == ():
+        if not settled.isdisjoint(node.inputs) or len(shape(node.outputs[0])) != 4:
             return None
         if not is_op(node, "Conv"):
-            if len(shape(node.outputs[0])) != 4:
-                return None
             return elementwise(
                 node, forms, new, lambda c: c[:, stored] if is_per_channel(c) else None
             )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from itertools import pairwise
 
@@ -69,6 +70,9 @@ def merge_sibling_convs(node: ir.Node, new: Builder) -> Replacement:
     x = sources[0]
     group = _group_count(convs, ranges, shape(x)[1])
     window = common_window([c.window for c in convs], shape(x)[2:], shape(parts[0])[2:])
+    filters = [shape(conv.node.inputs[1]) for conv in convs]
+    merged = sum(math.prod(each[:2]) for each in filters) * math.prod(window.kernel)
+    require(merged <= 3 * sum(map(math.prod, filters)), "most of its weights would be zeros")
     weight = np.concatenate([within(conv.weight(), conv.window, window) for conv in convs])
     bias = np.concatenate([conv.bias() for conv in convs])
     engine = new.target.engine
