@@ -59,11 +59,18 @@ def two_operands(node: ir.Node) -> str | None:
 @constraint("Pow", advice=ON_HOST)
 def small_integer_pow(node: ir.Node) -> str | None:
     """Pow goes by way of a logarithm, so a whole exponent other than 1 or 2 is written with Mul."""
-    powers = np.unique(constant(node.inputs[1]))
-    whole = powers[powers == np.rint(powers)]
-    if whole.size and powers.tolist() not in ([1], [2]):
-        return f"it raises a base that may be negative to the power {whole[-1]:g}"
+    powers = np.unique(constant(node.inputs[1])).tolist()
+    if len(powers) == 1 and powers[0] % 1 == 0 and powers[0] not in (1, 2):
+        return f"it raises a base that may be negative to the power {powers[0]:g}"
     return None
+
+
+@constraint("Pow", advice=ON_HOST)
+def scalar_whole_exponent(node: ir.Node) -> str | None:
+    """A tensor of exponents goes by way of a logarithm, so it holds no whole number."""
+    powers = constant(node.inputs[1])
+    is_whole = powers.size > 1 and (powers == np.rint(powers)).any()
+    return "it raises a base that may be negative to such a power" if is_whole else None
 
 
 @constraint("Sigmoid", "Tanh", "Sqrt", "Log")

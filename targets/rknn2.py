@@ -37,7 +37,6 @@ _BASE = Target(
     operator_source=f"RKNNToolkit2 OPs Support 2.3.2, and {MEASURED}",
     limits=(
         windows.max_depthwise_kernel.at(8, source=f"{_LIST}, 3.x.6"),
-        windows.max_conv_kernel.at(31, source=f"{_LIST}, 3.x.5"),
         tensors.plain_pad.at(
             source=f"{MEASURED}: wrap runs on the CPU, and cropping logs an error"
         ),

@@ -23,6 +23,7 @@ FAULTS = (
     _fault(window_faults.no_overhanging_average, "wrong result beside onnxruntime 1.26"),
     _fault(window_faults.evenly_padded_average, "wrong result"),
     _fault(window_faults.max_stride, "logs a REGTASK error", 8),
+    _fault(window_faults.max_conv_kernel, "logs a REGTASK error", 31),
     _fault(window_faults.explicit_transposed_padding, "IndexError, or a wrong result"),
     _fault(layer_faults.batch_reduced_alone, "ShapeInferenceError, or a wrong result"),
     _fault(layer_faults.plain_layer_norm, "ValueError in swap_reshape_norm"),

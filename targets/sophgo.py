@@ -8,6 +8,16 @@ from .sophgo_faults import BM1684_FAULTS, MEASURED, SHARED_FAULTS
 from .sophgo_speed import ENGINES, PREFERENCES
 from .target import Target
 
+_OPERATORS = operators("""
+    Abs Acos Add And ArgMax ArgMin Atanh AveragePool BatchNormalization Cast Clip Concat Conv
+    ConvTranspose Cos DepthToSpace Div Dropout Elu Equal Erf Exp Expand Flatten Floor GRU Gather
+    Gemm GlobalAveragePool GlobalMaxPool Greater GreaterOrEqual HardSigmoid HardSwish Identity
+    InstanceNormalization LRN LSTM LayerNormalization LeakyRelu Less LessOrEqual Log LogSoftmax
+    MatMul Max MaxPool Min Mul Neg Not Or PRelu Pad Pow Reciprocal ReduceL1 ReduceL2 ReduceMax
+    ReduceMean ReduceMin ReduceProd ReduceSum Relu Reshape Resize Sigmoid Sign Sin Slice Softmax
+    Softplus SpaceToDepth Split Sqrt Squeeze Sub Tanh Tile Transpose Unsqueeze Upsample Xor
+""")
+
 _BM1684 = Target(
     name="bm1684",
     description="Sophgo, TPU-MLIR",
@@ -15,15 +25,7 @@ _BM1684 = Target(
     precisions=("fp32", "int8"),
     min_opset=13,
     max_opset=17,
-    operators=operators("""
-        Abs Acos Add And ArgMax ArgMin Atanh AveragePool BatchNormalization Cast Clip Concat Conv
-        ConvTranspose Cos DepthToSpace Div Dropout Elu Equal Erf Exp Expand Flatten Floor GRU Gather
-        Gemm GlobalAveragePool GlobalMaxPool Greater GreaterOrEqual HardSigmoid HardSwish Identity
-        InstanceNormalization LRN LSTM LayerNormalization LeakyRelu Less LessOrEqual Log LogSoftmax
-        MatMul Max MaxPool Min Mul Neg Not Or PRelu Pad Pow Reciprocal ReduceL1 ReduceL2 ReduceMax
-        ReduceMean ReduceMin ReduceProd ReduceSum Relu Reshape Resize Sigmoid Sign Sin Slice Softmax
-        Softplus SpaceToDepth Split Sqrt Squeeze Sub Tanh Tile Transpose Unsqueeze Upsample Xor
-    """),
+    operators=_OPERATORS,
     cpu_operators=operators("GatherElements GatherND GridSample RoiAlign ScatterND TopK"),
     operator_source=f"TPU-MLIR 1.30.2's importer and BM1684 lowerings, and {MEASURED}",
     limits=(*SHARED_FAULTS, *BM1684_FAULTS, *COMMON_LIMITS),
@@ -36,6 +38,8 @@ TARGETS = (
     _BM1684,
     _BM1684.derive(
         "bm1684x",
+        without=[limit.name for limit in BM1684_FAULTS],
+        operators=_OPERATORS | operators("Atan Ceil Cosh CumSum Round Sinh Softsign Tan Where"),
         precisions=("fp32", "fp16", "int8"),
         preferences=PREFERENCES["bm1684x"],
         engine=ENGINES["bm1684x"],

@@ -32,7 +32,7 @@ def _fault(constraint: Constraint, symptom: str, value: int | None = None) -> Li
     return constraint.at(value, source=f"{MEASURED}: {symptom}", severity=Severity.FAULT)
 
 
-# These arise before the compiler knows which chip it is for, or were seen on both.
+# These arise in the importer, which knows no chip, or were seen on both chips.
 SHARED_FAULTS = (
     _fault(_STATED, "wrong result, KeyError or assertion"),
     _fault(windows.undilated_pool, "wrong shape"),
@@ -50,11 +50,15 @@ SHARED_FAULTS = (
     _fault(product_faults.no_false_bias, "wrong result"),
     _fault(window_faults.untied_transposed_weights, "wrong result"),
     _fault(layer_faults.plain_reversal, "assertion, or ValueError"),
-    _fault(layer_faults.no_gather_resize, "abort, or a wrong result"),
+    _fault(layer_faults.scalar_whole_exponent, "wrong result"),
     _fault(layer_faults.indices_from_the_front, "wrong result"),
     _fault(layer_faults.reset_after_linear, "wrong result"),
     _fault(layer_faults.forward_recurrence, "wrong result"),
     _fault(layer_faults.no_skipped_recurrent_inputs, "KeyError, or a wrong result"),
+    _fault(layer_faults.per_channel_prelu, "wrong result"),
+    _fault(layer_faults.whole_before_cast, "wrong result"),
+    _fault(product_faults.ranked_left_factor, "assertion, or a wrong result"),
+    _fault(fusion_faults.fusable_norm, "no lowering for PixelNorm, assertion, or a wrong result"),
 )
 
 BM1684_FAULTS = (
@@ -64,12 +68,9 @@ BM1684_FAULTS = (
     _fault(window_faults.undilated_transposed_conv, "segmentation fault in the simulator"),
     _fault(layer_faults.small_integer_pow, "wrong result"),
     _fault(layer_faults.unshared_curve_input, "wrong result"),
+    _fault(layer_faults.no_gather_resize, "abort, or a wrong result"),
     _fault(layer_faults.flat_gather_indices, "wrong shape"),
-    _fault(layer_faults.per_channel_prelu, "wrong result"),
-    _fault(layer_faults.whole_before_cast, "wrong result"),
-    _fault(product_faults.ranked_left_factor, "assertion, or a wrong result"),
     _fault(layer_faults.plain_layer_norm, "assertion"),
-    _fault(fusion_faults.fusable_norm, "no lowering for PixelNorm, assertion, or a wrong result"),
     _fault(fusion_faults.no_written_softsign, "abort"),
     _fault(fusion_faults.rms_norm_divides, "RMSNorm is not implemented"),
 )

@@ -84,8 +84,9 @@ def is_reachable_stride(stride: int, taps: int, limit: int) -> bool:
     """Whether a stride is within `limit`, or one that the compiler splits into two that are."""
     if stride <= limit or taps < stride:
         return stride <= limit
-    quartered = stride % 4 == 0 and is_reachable_stride(stride // 4, taps, limit)
-    return quartered or stride in _SPLIT_STRIDES
+    while stride % 8 == 0 and stride > 4 * limit:
+        stride //= 4
+    return stride in _SPLIT_STRIDES or (stride % 4 == 0 and stride <= 4 * limit)
 
 
 @constraint("Conv", "MaxPool", "AveragePool")
@@ -97,6 +98,15 @@ def max_stride(node: ir.Node, limit: int) -> str | None:
     if all(is_reachable_stride(s, k, limit) for s, k in zip(window.strides, window.kernel)):
         return None
     return f"its strides are {sizes_text(window.strides)}"
+
+
+@constraint("Conv")
+def max_conv_kernel(node: ir.Node, limit: int) -> str | None:
+    """A dilated kernel has at most {limit} taps on each axis. The compiler splits other kernels."""
+    window = Conv.of(node).window
+    if max(window.dilations) > 1 and max(window.kernel) > limit:
+        return f"its kernel is {sizes_text(window.kernel)}"
+    return None
 
 
 @constraint("ConvTranspose")

@@ -65,7 +65,9 @@ def chain(*steps):
 
 
 def deconv(filters, **settings):
-    return one("ConvTranspose", (16, filters, 3, 3), strides=[2, 2], **settings)
+    return one(
+        "ConvTranspose", (16, filters, 3, 3), kernel_shape=[3, 3], strides=[2, 2], **settings
+    )
 
 
 def resize(size, **settings):
@@ -177,10 +179,13 @@ FAULTS = {
     "prime conv stride": Fault(
         "max_stride", RK, one("Conv", (8, 8, 3, 3), strides=[11, 11]), (1, 8, 30, 30)
     ),
+    "long dilated kernel": Fault(
+        "max_conv_kernel", RK, one("Conv", (8, 8, 35), dilations=[2]), (1, 8, 200)
+    ),
     "deconv output shape": Fault(
         "explicit_transposed_padding",
         RK + BM,
-        deconv(8, kernel_shape=[3, 3], output_shape=[20, 20]),
+        deconv(8, output_shape=[20, 20]),
     ),
     "grouped deconv": Fault("ungrouped_transposed_conv", BM, deconv(4, group=2)),
     "dilated deconv": Fault("undilated_transposed_conv", BM, deconv(8, dilations=[2, 2])),
@@ -211,6 +216,7 @@ FAULTS = {
     ),
     "shared silu gate": Fault("unshared_silu_gate", RK, shared_gate),
     "cube": Fault("small_integer_pow", BM, one("Pow", 3.0)),
+    "many powers": Fault("scalar_whole_exponent", BM, one("Pow", [2.0, 3.0] * 5)),
     "elu alpha": Fault("unit_elu_alpha", BM, one("Elu", alpha=0.3)),
     "prelu by column": Fault("per_channel_prelu", BM, one("PRelu", (10,))),
     "cast and back": Fault("whole_before_cast", BM, chain(one("Cast", to=7), one("Cast", to=1))),

@@ -109,7 +109,7 @@ def power_by_multiplying(node: ir.Node, new: Builder) -> Replacement:
     return broadcast(result, shape(node.outputs[0]), new)
 
 
-@rule("Pow", mends="scalar_pow")
+@rule("Pow", mends=("scalar_pow", "scalar_whole_exponent"))
 def power_by_scalars(node: ir.Node, new: Builder) -> Replacement:
     """Write Pow with scalar exponents that are not negative, or as Exp for a constant base."""
     (base, exponent), sizes = operands(node), shape(node.outputs[0])
