@@ -12,6 +12,7 @@ from npuopt.passes.decompose.convolutions import (
     separate_groups,
 )
 from npuopt.passes.decompose.kernels import split_kernel
+from npuopt.targets import Target, windows
 from npuopt.testing import ModelBuilder, add_conv, builders, shapes
 
 
@@ -55,8 +56,11 @@ def test_a_wide_depthwise_kernel_becomes_few_tiles(drawn, chip):
     assert sum(len(node.input) == 3 for node in result.graph.node if node.op_type == "Conv") <= 1
 
 
+UP_TO_31 = Target(name="chip", limits=(windows.max_conv_kernel.at(31, source="assumed"),))
+
+
 @pytest.mark.parametrize(
-    ("chip", "stride", "tiles"), [("rk1808", 1, 4), ("rk1808", 2, 2), ("rk3588", 1, 2)]
+    ("chip", "stride", "tiles"), [("rk1808", 1, 4), ("rk1808", 2, 2), (UP_TO_31, 1, 2)]
 )
 def test_a_dense_kernel_is_split_at_its_own_limit(chip, stride, tiles):
     model = one("Conv", (1, 2, 40, 4), ModelBuilder().weight(3, 2, 33, 1), strides=[stride, 1])
