@@ -12,13 +12,14 @@ from functools import cache
 import numpy as np
 import onnx_ir as ir
 
-from ..irgraph.query import dtype, is_float, is_op, static_shape, subgraphs
+from ..irgraph.query import dtype, is_float, is_op, require, static_shape, subgraphs
 from ..irgraph.regions import Region
+from ..irgraph.shapes import Source, source_of
 from .interpreter import interpret
 from .metric import HALF_TOLERANCE, REGION_TOLERANCE, Difference, difference, has_numbers
 from .noise import jitter
 from .probes import MAGNITUDES, Trace, guess_shape, is_free, may_hold_sentinels, normal
-from .runtime import CannotRun, Data, NotImplementedHere
+from .runtime import CannotRun, Data, NotImplementedHere, lacked_kernel
 
 Feeds = dict[ir.Value, Data]
 _WORTH_THREADS = 50_000  # Elements.
@@ -99,8 +100,17 @@ def check_region(old: Region, new: Region, trace: Trace) -> Finding:
         findings = list(_workers().map(judge, probes) if in_threads else map(judge, probes))
         judged = [found for found in findings if found.verdict is not Verdict.UNVERIFIED]
         if judged:
+            _require_runnable(old, new)
             return max(judged, key=lambda found: found.error / found.tolerance)
     return findings[0]
+
+
+def _require_runnable(old: Region, new: Region) -> None:
+    """A model that onnxruntime ran must not become one that it cannot load."""
+    if not any(map(lacked_kernel, old.nodes)):
+        for node in filter(lacked_kernel, new.nodes):
+            is_folded = source_of(node.outputs[0]) is Source.CONSTANTS
+            require(is_folded, f"onnxruntime has no {node.op_type} for its types")
 
 
 def _probe_sets(inputs: list[ir.Value], old: Region, trace: Trace) -> Iterator[list[Feeds]]:

@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable, Hashable, Mapping
 from functools import cache
 from typing import Any
+from weakref import WeakSet
 
 import numpy as np
 import onnx
@@ -21,6 +22,7 @@ from ..irgraph.shapes import anonymous_proto
 Data = Any
 _Kernel = Callable[[dict[str, Data]], list[Data]]
 _kernels: dict[Hashable, _Kernel] = {}
+_without_ort_kernel: WeakSet[_Kernel] = WeakSet()
 _IR_VERSION = 10
 
 
@@ -109,8 +111,15 @@ def run_node(node: ir.Node, values: Mapping[ir.Value, Data]) -> list[Data]:
                 _kernels.clear()
             found = _kernels[key] = _make_kernel(node, anonymous_proto(node), named, feeds)
         kernel = found
+    if kernel in _without_ort_kernel:
+        node.meta["no_ort_kernel"] = True
     results = iter(kernel(feeds))
     return [None if value.name == "" else next(results) for value in node.outputs]
+
+
+def lacked_kernel(node: ir.Node) -> bool:
+    """Whether the node was run, and onnxruntime has its operator but not for these types."""
+    return "no_ort_kernel" in node.meta.data
 
 
 def _kind(data: Data, value: ir.Value) -> Hashable:
@@ -155,7 +164,10 @@ def _make_kernel(
     try:
         session = open_session(model.SerializeToString())
     except NotImplementedHere as error:
-        return _shaped_kernel(model, str(error))
+        fallback = _shaped_kernel(model, str(error))
+        if "Could not find an implementation" in str(error):
+            _without_ort_kernel.add(fallback)
+        return fallback
     return lambda feeds: list(run_session(session, feeds))
 
 

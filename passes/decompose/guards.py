@@ -29,7 +29,9 @@ _NO_WEIGHT = -800.0  # Its exponential is zero in every float type.
 
 @rule("IsNaN", mends=OPERATOR)
 def drop_needless_nan_test(node: ir.Node, new: Builder) -> Replacement:
-    """Replace IsNaN by false where its input cannot be NaN, as after a mask of finite numbers."""
+    """Replace IsNaN by false after a Softmax whose mask holds finite numbers."""
+    if producer(node.inputs[0], "Softmax") is None:
+        return None  # Elsewhere it may be there to clean the model's own inputs.
     require(holds(operand(node)) < Holds.NAN, "its input may be NaN")
     return broadcast(np.zeros((), bool), shape(node.outputs[0]), new)
 

@@ -16,8 +16,9 @@ from ...irgraph.query import (
     used_outputs,
 )
 from ...irgraph.views import Pool, Window, reduced_axes, slice_ranges
+from ...verify.probes import may_hold_sentinels
 from ..api import Builder, Replacement, rule
-from ..decompose.pools import average_as_conv
+from ..decompose.pools import average_by_conv
 
 _LARGEST_WINDOW = 7  # Pools up to this size are native on every NPU here.
 
@@ -73,6 +74,9 @@ def maximum_to_pool(node: ir.Node, new: Builder) -> Replacement:
     if rank(x) != 4 or not axes or axes[0] < 2:
         return None
     require(is_float(x) and 0 not in shape(x), "it is not a float map")
+    # A MaxPool gives the lowest finite number for a row of -inf.
+    is_tested = readers(node.outputs[0], "Equal", "IsInf")
+    require(not is_tested and not may_hold_sentinels(x), "it may be the maximum of a mask")
     while any(shape(x)[axis] > 1 for axis in axes):
         sizes = shape(x)[2:]
         lengths = [size if axis in axes else 1 for axis, size in enumerate(sizes, 2)]
@@ -89,7 +93,7 @@ def uneven_average_to_conv(node: ir.Node, new: Builder) -> Replacement:
     pool = Pool.of(node)
     if pool.counts_padding or not any(pool.window.pads) or len(pool.window.kernel) != 2:
         return None
-    return average_as_conv.propose(node, new)
+    return average_by_conv(pool, new)
 
 
 @rule("Slice")

@@ -21,3 +21,14 @@ def test_an_empty_tensor_is_not_legal():
     report = npuopt.optimize(one("Relu", (0, 3)), "rk3588").report
 
     assert [each.constraint for each in report.blockers] == ["no_empty_tensors"]
+
+
+def test_no_rewrite_leaves_a_model_that_onnxruntime_cannot_load():
+    """It has a float64 Gemm, but no float64 Conv."""
+    model = one("Gemm", ((2, 3), np.float64), np.ones((3, 4)), np.ones(4))
+
+    report = npuopt.optimize(model, "rk1808").report
+
+    assert report.check.verdict == "verified"
+    assert "--float32" in report.blockers[0].advice
+    assert npuopt.optimize(model, "rk1808", float32=True).report.exit_code == 0

@@ -2,9 +2,10 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from legalizing import count, leaves, mends
+from legalizing import count, leaves, mends, one
 
 from npuopt.passes.decompose.guards import drop_needless_nan_test, zero_empty_rows
+from npuopt.passes.speed.pools import maximum_to_pool
 from npuopt.testing import ModelBuilder, builders
 
 LOWEST = float(np.finfo(np.float32).min)
@@ -53,6 +54,17 @@ def test_a_guard_that_can_fire_is_not_dropped(fill, masks):
 )
 def test_near_misses(settings, reason):
     leaves(zero_empty_rows, attention(ModelBuilder(), -np.inf, **settings), reason)
+
+
+def test_a_test_of_the_models_input_is_kept():
+    leaves(drop_needless_nan_test, one("IsNaN", (3,)))
+
+
+def test_a_maximum_that_finds_masked_rows_stays_a_reduction():
+    net = ModelBuilder()
+    peak = net.reduce("ReduceMax", net.input([1, 1, 4, 4]), [3])
+
+    leaves(maximum_to_pool, net.finish(net.op("Equal", peak, -np.inf)), "a mask", "rk3588")
 
 
 def test_a_guard_that_the_target_runs_is_kept():
