@@ -45,8 +45,11 @@ def rewrite(model: ir.Model, plan: Plan, rewriter: Rewriter) -> list[Problem]:
     """Run the plan's passes on the model, in place. Returns what still does not suit the target."""
     wanted = rewriter.opset
     # A new tensor between a DQ and a Q would have no scale, which no gain in speed is worth.
-    last = Stage.LEGALIZE if is_quantised(model.graph) else Stage.SPEED
-    passes = [each for each in plan.passes if each.stage <= last]
+    # Nor would it have a trained range. Only the optional passes that fuse layers stay.
+    has_ranges = any("range" in value.meta.data for node in model.graph for value in node.outputs)
+    passes = list(plan.passes)
+    if has_ranges or is_quantised(model.graph):
+        passes = [p for p in passes if p.stage <= (Stage.FUSE if p.optional else Stage.LEGALIZE)]
     for stage in sorted({each.stage for each in passes}):
         rewriter.run([each for each in passes if each.stage <= stage], _STEPS[stage])
     for _ in range(_ROUNDS):

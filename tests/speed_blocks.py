@@ -1,0 +1,110 @@
+"""For each speed pass, a small block on which it should show in a compiler's estimate."""
+
+import math
+
+from npuopt.testing import ModelBuilder
+
+
+def conv(net, x, filters, kernel=1, stride=1, group=1, gap=1):
+    taps = (x.shape[1] // group, kernel, kernel)
+    weight = net.weight(filters, *taps) / math.sqrt(math.prod(taps))
+    pads = [0 if kernel == stride else kernel // 2 * gap] * 4
+    window = {"kernel_shape": taps[1:], "strides": [stride] * 2, "dilations": [gap] * 2}
+    return net.op("Conv", x, weight, net.weight(filters), group=group, pads=pads, **window)
+
+
+def linear(net, x, features):
+    weight = net.weight(x.shape[-1], features) / math.sqrt(x.shape[-1])
+    return net.op("Add", net.op("MatMul", x, weight), net.weight(features))
+
+
+def silu(net, x):
+    return net.op("Mul", x, net.op("Sigmoid", x))
+
+
+def attention(net, x, heads=2):
+    batch, count, features = x.shape
+    y = net.op("LayerNormalization", x, net.positive(features), net.weight(features), epsilon=1e-5)
+    y = net.reshape(linear(net, y, 3 * features), (batch, count, 3, heads, features // heads))
+    y = net.transpose(y, [2, 0, 3, 1, 4])
+    q, k, v = (net.reshape(net.slice(y, {0: range(i, i + 1)}), y.shape[1:]) for i in range(3))
+    scores = net.op("MatMul", net.op("Mul", q, 0.25), net.transpose(k, [0, 1, 3, 2]))
+    y = net.op("MatMul", net.op("Softmax", scores, axis=-1), v)
+    return linear(net, net.reshape(net.transpose(y, [0, 2, 1, 3]), x.shape), features)
+
+
+def shuffled_stage(net, x):
+    half, x = x.shape[1] // 2, conv(net, x, x.shape[1])
+    for _ in range(3):
+        kept, changed = net.multi("Split", 2, x, split=[half] * 2, axis=1)
+        changed = net.op("Relu", conv(net, changed, half))
+        y = net.reshape(net.concat([kept, changed], 1), (1, 2, half, *x.shape[2:]))
+        x = net.reshape(net.transpose(y, [0, 2, 1, 3, 4]), x.shape)
+    return conv(net, x, half)
+
+
+def mixed_depthwise(net, x):
+    parts = net.multi("Split", 2, conv(net, x, 32), split=[16, 16], axis=1)
+    y = net.concat([conv(net, part, 16, k, group=16) for part, k in zip(parts, (3, 5))], 1)
+    return conv(net, silu(net, net.op("Mul", y, net.positive(32, 1, 1))), 16)
+
+
+def spp(net, x):
+    x = conv(net, x, 32)
+    pools = [
+        net.op("MaxPool", x, kernel_shape=[k] * 2, pads=[k // 2] * 4, strides=[1, 1])
+        for k in (5, 9, 13)
+    ]
+    return conv(net, net.concat([x, *pools], 1), 16)
+
+
+def causal_block(net, x):
+    for _ in range(2):
+        window = {"kernel_shape": [3], "dilations": [32], "pads": [64, 64]}
+        y = net.op("Conv", x, net.weight(32, 32, 3) / 10, net.weight(32), **window)
+        x = net.op("Relu", net.slice(y, {2: range(128)}))
+    return x
+
+
+def upsampling_head(net, x):
+    for filters, activation in ((8, "Relu"), (1, "Sigmoid")):
+        weights = net.weight(x.shape[1], filters, 2, 2) / 3, net.weight(filters)
+        x = net.op(
+            activation, net.op("ConvTranspose", x, *weights, kernel_shape=[2, 2], strides=[2, 2])
+        )
+    return x
+
+
+def between_convs(middle):
+    return lambda net, x: conv(net, middle(net, conv(net, x, 16)), 16)
+
+
+_UNEVEN = {"kernel_shape": [3, 3], "pads": [1] * 4, "strides": [1, 1]}
+_MAP = (1, 16, 20, 20)
+BLOCKS = {
+    "stem": ((1, 3, 64, 64), lambda net, x: conv(net, x, 64, 7, 2)),
+    "patches": ((1, 3, 64, 64), lambda net, x: conv(net, x, 96, 16, 16)),
+    "dead taps": ((1, 64, 10, 10), lambda net, x: conv(net, x, 64, 3, gap=12)),
+    "wide dilation": ((1, 128, 22, 22), lambda net, x: conv(net, x, 64, 3, gap=18)),
+    "causal block": ((1, 32, 128), causal_block),
+    "repvgg": (_MAP, lambda net, x: net.total([conv(net, x, 16, 3), conv(net, x, 16), x])),
+    "groups": ((1, 128, 14, 14), lambda net, x: conv(net, x, 128, 3, group=32)),
+    "mixed depthwise": (_MAP, mixed_depthwise),
+    "spp": (_MAP, spp),
+    "shuffles": ((1, 116, 14, 14), shuffled_stage),
+    "narrow stem": ((1, 3, 64, 64), lambda n, x: conv(n, silu(n, conv(n, x, 16, 3, 2)), 32, 3, 2)),
+    "upsampling head": ((1, 8, 16, 16), upsampling_head),
+    "odd attention": ((1, 25, 30), attention),
+    "window attention": ((24, 49, 32), attention),
+    "strided slice": (_MAP, between_convs(lambda net, x: net.slice(x, {2: range(1, 20, 2)}))),
+    "maximum": (_MAP, between_convs(lambda net, x: net.reduce("ReduceMax", x, [2, 3]))),
+    "uneven average": (_MAP, between_convs(lambda net, x: net.op("AveragePool", x, **_UNEVEN))),
+    "space to depth": (_MAP, between_convs(lambda net, x: net.op("SpaceToDepth", x, blocksize=2))),
+}
+
+
+def block(name):
+    """The block as a model, and the shape of its input."""
+    sizes, build = BLOCKS[name]
+    net = ModelBuilder(17)
+    return net.finish(build(net, net.input(sizes))), sizes
