@@ -259,6 +259,7 @@ class Resize:
     before: Shape
     after: Shape
     scales: tuple[float, ...]
+    keeps_aspect: bool
 
     @classmethod
     def of(cls, node: ir.Node) -> Resize:
@@ -266,8 +267,12 @@ class Resize:
         before, after = shape(node.inputs[0]), shape(node.outputs[0])
         require(0 not in before, "its input is empty")
         scales = [new / old for new, old in zip(after, before)]
-        given = argument(node, "scales") or []
-        for axis, scale in zip(argument(node, "axes") or range(len(before)), given):
+        axes, given = argument(node, "axes") or range(len(before)), argument(node, "scales") or []
+        policy = "stretch" if given else argument(node, "keep_aspect_ratio_policy", "stretch")
+        if policy != "stretch":
+            ratios = [size / before[axis] for axis, size in zip(axes, argument(node, "sizes"))]
+            given = [min(ratios) if policy == "not_larger" else max(ratios)] * len(ratios)
+        for axis, scale in zip(axes, given):
             scales[axis] = scale
         # Before opset 11 there was one coordinate mode; shrinking rounded up and growing down.
         old_rounding = "ceil" if min(scales) < 1 else "floor"
@@ -280,6 +285,7 @@ class Resize:
             before=before,
             after=after,
             scales=tuple(scales),
+            keeps_aspect=policy != "stretch",
         )
 
     @property

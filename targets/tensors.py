@@ -121,6 +121,8 @@ def plain_resize(node: ir.Node) -> str | None:
         return f"its mode is {resize.mode}"
     if resize.antialias and resize.mode != "nearest" and min(resize.scales) < 1:
         return "it antialiases"
+    if resize.keeps_aspect and not resize.has_exact_sizes:
+        return "its sizes are rounded to keep the aspect ratio"
     if resize.coordinates not in _PLAIN_COORDINATES:
         return f"its coordinates are {resize.coordinates}"
     if len(resize.before) != 4 or min(resize.axes, default=2) < 2:

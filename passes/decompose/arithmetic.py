@@ -72,9 +72,12 @@ def clip_as_extremes(node: ir.Node, new: Builder) -> Replacement:
 
 @rule("Div", mends="unbroadcast_div")
 def multiply_by_reciprocal(node: ir.Node, new: Builder) -> Replacement:
-    """Write a broadcasting Div as a Mul by the reciprocal."""
+    """Write a broadcasting Div as a Mul by the reciprocal, or store an integer divisor in full."""
     top, bottom = operands(node)
-    require(is_float(top), "it divides integers")
+    if not is_float(top):
+        sizes = shape(node.outputs[0])
+        require(is_constant(bottom) and shape(top) == sizes, "it divides by computed integers")
+        return new.op("Div", top, np.broadcast_to(constant(bottom), sizes))
     if not is_constant(bottom):
         require(new.target.supports("Reciprocal"), "the target has no Reciprocal either")
         return new.op("Mul", top, new.op("Reciprocal", bottom))

@@ -41,5 +41,7 @@ def expand_definition(node: ir.Node, new: Builder) -> Replacement:
     body, inputs = _definition(node, new)
     if body is None or any(inner.op_type in _NO_GAIN for inner in body):
         return None
-    require(all(static_shape(v) is not None for v in operands(node)), "its shapes are not fixed")
+    is_fixed = all(static_shape(value) is not None for value in operands(node))
+    asks_sizes = any(inner.op_type in ("Shape", "Size") for inner in body)
+    require(is_fixed or not asks_sizes, "its shapes are not fixed")
     return inline(body, inputs, new)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 import onnx_ir as ir
 
@@ -10,7 +12,7 @@ from ...irgraph.edit import detach
 from ...irgraph.query import Array, Declined, argument, is_float, require
 from ...irgraph.schemas import opset_of
 from ...irgraph.views import Resize
-from ...verify.interpreter import evaluate
+from ...verify.interpreter import evaluate, interpret
 from ...verify.runtime import CannotRun
 from ..api import Builder, Replacement, rule
 from .selection import take
@@ -37,13 +39,26 @@ def _crops(node: ir.Node, resize: Resize) -> dict[int, list[float]]:
     return {axis: span for axis, span in spans.items() if span != [0, 1]}
 
 
+def _weights_with_aspect(node: ir.Node, resize: Resize, axis: int) -> Array:
+    """One axis's scale hangs on the other's size, so run the node itself on a batch of lines."""
+    axes = [each % len(resize.before) for each in argument(node, "axes") or [0]]
+    require(0 not in axes, "it keeps the aspect ratio of its batch axis too")
+    sizes = [size if each in axes else 1 for each, size in enumerate(resize.before)]
+    sizes[0] = length = sizes[axis]
+    require(math.prod(sizes) <= _LONGEST**2, "it is too large")
+    lines = np.eye(length, dtype=np.float32).reshape(
+        length, *[1] * (axis - 1), length, *[1] * (len(sizes) - axis - 1)
+    )
+    resized = interpret([node], {resize.x: np.broadcast_to(lines, sizes).copy()}, node.outputs)[0]
+    weights: Array = np.moveaxis(resized, axis, 1).reshape(length, resize.after[axis], -1)[..., 0]
+    return weights
+
+
 def _weights(node: ir.Node, resize: Resize, axis: int) -> Array:
     """[input, output] weights on one axis: what the same Resize makes of an identity matrix."""
     before, after = resize.before[axis], resize.after[axis]
     require(before <= _LONGEST, "it is too large")
     start, end = _crops(node, resize).get(axis, (0, 1))
-    keeps_aspect = argument(node, "keep_aspect_ratio_policy", "stretch") != "stretch"
-    require(argument(node, "scales") or not keeps_aspect, "its sizes keep the aspect ratio")
     extent = {"scales": [1, resize.scales[axis]]} if argument(node, "scales") else {}
     probe = GraphBuilder(max(opset_of(node), 11))
     try:
@@ -55,8 +70,6 @@ def _weights(node: ir.Node, resize: Resize, axis: int) -> Array:
             **_settings(node, resize),
         )
         weights: Array = evaluate([resized])[0]
-    except CannotRun as error:
-        raise Declined(f"it cannot be evaluated: {error}") from None
     finally:
         detach(probe.nodes)
     return weights
@@ -98,7 +111,12 @@ def resize_by_weights(node: ir.Node, new: Builder) -> Replacement:
     require(0 not in resize.after, "its result is empty")
     x, rank, inside = resize.x, len(resize.before), np.ones((), bool)
     for axis in sorted({*resize.axes, *_crops(node, resize)}, key=resize.scales.__getitem__):
-        weights = _weights(node, resize, axis)
+        try:
+            weights = (_weights_with_aspect if resize.keeps_aspect else _weights)(
+                node, resize, axis
+            )
+        except CannotRun as error:
+            raise Declined(f"it cannot be evaluated: {error}") from None
         x = _weigh(x, axis, rank, weights, new)
         inside = inside & weights.any(axis=0).reshape(-1, *[1] * (rank - axis - 1))
     fill = argument(node, "extrapolation_value", 0)

@@ -82,10 +82,8 @@ def _resize(node: ir.Node, settings: Settings, new: Builder) -> Replacement:
             settings.pop("antialias", None)
         for name in ("axes", "keep_aspect_ratio_policy"):
             settings.pop(name, None)
-        if keeps_aspect and "sizes" in settings:
-            axes = argument(node, "axes") or range(len(resize.scales))
-            factors = {round(resize.scales[axis], 6) for axis in axes}
-            require(len(factors) <= 1, "its sizes are rounded to keep the aspect ratio")
+        if resize.keeps_aspect:
+            require(resize.has_exact_sizes, "its sizes are rounded to keep the aspect ratio")
         if "sizes" in settings:
             settings["sizes"] = list(resize.after)
         else:

@@ -7,7 +7,7 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from ...irgraph.kinds import BROADCASTING
+from ...irgraph.kinds import BROADCASTING, RESHAPES
 from ...irgraph.query import (
     Array,
     Declined,
@@ -99,7 +99,7 @@ def fold_constants(node: ir.Node, new: Builder) -> Replacement:
         return None
     repeats = is_op(node, *_REPEATERS)
     is_weight = any(readers(value, *_LAYERS) for value in outputs)
-    allowed = max(_stored_size(node), _REPEATED if repeats else _COMPUTED)
+    allowed = max(_stored_size(node), _REPEATED if repeats or is_op(node, *RESHAPES) else _COMPUTED)
     if repeats and _expected_size(outputs) > allowed and not is_weight:
         smaller = _as_expand(node, new)
         require(smaller is not None, _SWELLS)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from legalizing import count, leaves, mends, one, refusing
+from legalizing import count, leaves, mends, one, refusing, weight_count
 
 from npuopt import constraint, get_target
 from npuopt.passes.decompose import activations, arithmetic
@@ -82,6 +82,18 @@ def test_softmax_of_a_vector(sizes, op_type):
 )
 def test_the_standards_definitions(sizes, op_type):
     mends(expand_definition, one(op_type, sizes, opset=24 if op_type == "Swish" else 18))
+
+
+def test_an_integer_division():
+    model, numbers = one("Div", INTEGERS, 3), np.arange(-3, 3).reshape(2, 3) * 2
+
+    mends(arithmetic.multiply_by_reciprocal, model, samples=[{"x0": numbers}])
+
+
+def test_a_maximum_with_a_number_for_each_channel_stays_small():
+    model = one("Max", (1, 32, 64, 64), ModelBuilder().weight(32, 1, 1))
+
+    assert weight_count(mends(arithmetic.extreme_as_reduction, model)) <= 32 * 64
 
 
 def test_a_definition_from_a_later_opset():
@@ -163,7 +175,7 @@ def test_powers_by_tensors(numbers, is_base):
         (arithmetic.sum_as_adds, one("Sum", (3,), (3,)), None),
         (arithmetic.clip_as_extremes, one("Clip", (3,), 0.0, 6.0), None),
         (arithmetic.multiply_by_reciprocal, one("Div", (3,), (3,)), None),
-        (arithmetic.multiply_by_reciprocal, one("Div", INTEGERS, 2), "integers"),
+        (arithmetic.multiply_by_reciprocal, one("Div", 2, INTEGERS), "computed integers"),
         (arithmetic.multiply_by_reciprocal, one("Div", (3,), 1e-40), "overflow"),
         (arithmetic.cast_exponent, one("Pow", INTEGERS, np.float32(2)), "base is an integer"),
         (arithmetic.power_by_scalars, one("Pow", (3,), (3,)), "may be negative"),

@@ -165,6 +165,17 @@ def test_every_resize_mode(model, by_matmul):
     mends(resize_by_weights, model, target)
 
 
+@given(st.sampled_from(["not_larger", "not_smaller"]), st.sampled_from(["nearest", "linear"]))
+def test_sizes_that_keep_the_aspect_ratio(policy, mode):
+    settings = {"axes": [2, 3], "keep_aspect_ratio_policy": policy, "mode": mode}
+
+    mends(
+        resize_by_weights,
+        one("Resize", (1, 2, 7, 10), opset=18, sizes=[9, 9], **settings),
+        "rk3588",
+    )
+
+
 def test_a_crop_that_reaches_outside():
     settings = {"coordinate_transformation_mode": "tf_crop_and_resize", "extrapolation_value": 9.0}
     roi = np.float32([0, 0, 0.4, 0.6, 1, 1, 1.2, 1.7])
