@@ -24,7 +24,7 @@ from ..irgraph.query import (
     used_once,
 )
 from ..irgraph.schemas import signature_of
-from ..irgraph.views import Resize, reduced_axes
+from ..irgraph.views import Resize, reduced_axes, softmax_axes
 from .advice import ON_HOST
 from .constraint import Constraint, constraint
 from .fusion_faults import silu_product
@@ -211,3 +211,10 @@ def no_gather_resize(node: ir.Node) -> str | None:
     """An image is not resampled as a weighted sum of Gathers."""
     is_image = rank(node.outputs[0]) == 4
     return "it is such a sum" if is_image and weighted_gathers(node) else None
+
+
+@constraint("Softmax")
+def softmax_has_choice(node: ir.Node) -> str | None:
+    """A Softmax spans more than one element."""
+    sizes = shape(node.inputs[0])
+    return "it spans one" if all(sizes[axis] == 1 for axis in softmax_axes(node)) else None

@@ -61,3 +61,14 @@ def no_false_bias(node: ir.Node) -> str | None:
             if not is_row and ((count,) == result[-1:] or (len(sizes) == 2 and sizes == result)):
                 return f"it has the shape {list(sizes)}"
     return None
+
+
+@constraint("Add")
+def no_twin_products(node: ir.Node) -> str | None:
+    """Two MatMuls of one tensor by constants are not added together."""
+    first, second = (producer(term, "MatMul") for term in node.inputs)
+    if first is None or second is None or first.inputs[0] is not second.inputs[0]:
+        return None
+    weights = first.inputs[1], second.inputs[1]
+    is_alike = all(map(is_constant, weights)) and shape(weights[0]) == shape(weights[1])
+    return "it adds two" if is_alike and first is not second else None

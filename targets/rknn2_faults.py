@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from . import fusion_faults, layer_faults, window_faults, windows
+from . import fusion_faults, layer_faults, product_faults, window_faults, windows
 from .constraint import Constraint, Limit, Severity
 
 MEASURED = "measured with RKNN-Toolkit2 2.5.0"
@@ -29,6 +29,8 @@ FAULTS = (
     _fault(layer_faults.plain_layer_norm, "ValueError in swap_reshape_norm"),
     _fault(layer_faults.no_skipped_recurrent_inputs, "segmentation fault"),
     _fault(layer_faults.gru_history_is_read, "the simulator does not start"),
+    _fault(layer_faults.softmax_has_choice, "logs an error"),
+    _fault(product_faults.no_twin_products, "TypeError in fuse_conv_conv_add"),
     _fault(fusion_faults.four_axis_split, "IndexError in seperate_conv_rs_split"),
     _fault(fusion_faults.plain_attention, "IndexError in its attention fusion, or a wrong result"),
     _fault(fusion_faults.window_partition_in_place, "wrong result"),

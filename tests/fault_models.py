@@ -228,6 +228,14 @@ FAULTS = {
     "matrix on the left": Fault(
         "ranked_left_factor", BM, lambda net, x: net.op("MatMul", net.weight(6, 10), x)
     ),
+    "twin products": Fault(
+        "no_twin_products",
+        RK,
+        lambda net, x: net.op("Add", *(one("MatMul", (10, 4))(net, x) for _ in range(2))),
+    ),
+    "softmax of one": Fault(
+        "softmax_has_choice", RK, beside("Add", one("Softmax", axis=-1)), (1, 16, 10, 1)
+    ),
     "mean of everything": Fault("batch_reduced_alone", RK, one("ReduceMean")),
     "minus the channel sum": Fault(
         "no_channel_sum_in_sub", RK, beside("Sub", one("ReduceSum", axes=[1]))

@@ -84,7 +84,8 @@ def _weigh(x: ir.Value, axis: int, rank: int, weights: Array, new: Builder) -> i
     terms = []
     for places in np.sort(np.argsort(weights == 0, axis=0, kind="stable")[:taps], axis=0):
         factors = weights[places, np.arange(len(places))].reshape(-1, *[1] * (rank - axis - 1))
-        term = take(x, axis, places, new)
+        # A compiler crashes on sums of many small Slices, so only a plain pick becomes those.
+        term = take(x, axis, places, new) if taps == 1 else new.op("Gather", x, places, axis=axis)
         terms.append(term if (factors == 1).all() else new.op("Mul", term, factors))
     return new.total(terms)
 

@@ -12,6 +12,7 @@ from ...irgraph.query import (
     argument,
     axis_of,
     constant,
+    dtype,
     is_op,
     operand,
     readers,
@@ -99,3 +100,9 @@ def add_the_negative(node: ir.Node, new: Builder) -> Replacement:
 def softsign_by_reciprocal(node: ir.Node, new: Builder) -> Replacement:
     """Write the division in a Softsign as a Mul by the reciprocal."""
     return new.op("Mul", operand(node), new.op("Reciprocal", operand(node, 1)))
+
+
+@rule("Softmax", mends="softmax_has_choice")
+def lone_softmax_is_one(node: ir.Node, new: Builder) -> Replacement:
+    """Replace the Softmax of a single element by ones."""
+    return new.constant(np.ones(shape(node.inputs[0])), dtype(node.inputs[0]))

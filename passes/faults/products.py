@@ -4,7 +4,16 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from ...irgraph.query import argument, constant, is_constant, operand, optional_operand, rank, shape
+from ...irgraph.query import (
+    argument,
+    constant,
+    is_constant,
+    operand,
+    optional_operand,
+    producer,
+    rank,
+    shape,
+)
 from ..api import Builder, Replacement, rule
 
 
@@ -46,3 +55,10 @@ def subtract_the_negative(node: ir.Node, new: Builder) -> Replacement:
     """Write the addition of a constant as a Sub, which is never taken for a bias."""
     index = int(is_constant(node.inputs[1]))
     return new.op("Sub", operand(node, 1 - index), -constant(node.inputs[index]))
+
+
+@rule("Add", mends="no_twin_products")
+def add_weights_first(node: ir.Node, new: Builder) -> Replacement:
+    """Write x @ A + x @ B as x @ (A + B)."""
+    first, second = filter(None, (producer(term, "MatMul") for term in node.inputs))
+    return new.op("MatMul", operand(first), constant(first.inputs[1]) + constant(second.inputs[1]))

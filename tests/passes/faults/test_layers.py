@@ -222,6 +222,26 @@ def test_weighted_gathers_become_matmuls(net, sizes):
     assert "Gather" not in op_types(result.model)
 
 
+@given(builders(), shapes(1, 3))
+def test_a_lone_softmax_is_one(net, sizes):
+    x = net.input((*sizes, 1))
+    model = net.finish(net.op("Add", x, net.op("Softmax", x, axis=-1)))
+
+    assert_rewrites(layers.lone_softmax_is_one, model, target="rk3588")
+
+
+@given(builders(), shapes(2, 4))
+def test_twin_products_are_merged(net, sizes):
+    x = net.input(sizes)
+    terms = [net.op("MatMul", x, net.weight(sizes[-1], 3)) for _ in range(2)]
+
+    result = assert_rewrites(
+        products.add_weights_first, net.finish(net.op("Add", *terms)), target="rk3588"
+    )
+
+    assert op_types(result.model) == ["MatMul"]
+
+
 IMAGE, ROWS = (1, 16, 10, 10), (4, 16)
 LINEAR = chain(one("MatMul", (16, 4)), one("Add", (4,)))
 
@@ -243,6 +263,8 @@ LINEAR = chain(one("MatMul", (16, 4)), one("Add", (4,)))
         (layers.softsign_by_reciprocal, "bm1684", beside("Div", one("Add", 1.0)), ROWS),
         (layouts.reverse_by_gather, "bm1684", one("Slice", [-1], [-99], [1], [-1]), ROWS),
         (layouts.gather_by_matmul, "bm1684", beside("Add", one("Gather", [0], axis=2)), IMAGE),
+        (layers.lone_softmax_is_one, "rk3588", one("Softmax"), ROWS),
+        (products.add_weights_first, "rk3588", beside("Add", one("MatMul", (16, 16))), ROWS),
         (layers.prelu_by_halves, "bm1684", one("PRelu", (16, 1, 1)), IMAGE),
         (layers.truncate_before_cast, "bm1684", chain(one("Floor"), one("Cast", to=7)), ROWS),
         (layers.reduce_batch_last, "rk3588", one("ReduceMean", axes=[1, 2, 3]), IMAGE),
