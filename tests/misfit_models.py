@@ -80,5 +80,5 @@ def run_chain(models, feeds):
     known = dict(feeds)
     for model in filter(None, models):
         results = run(model, {value.name: known[value.name] for value in model.graph.input})
-        known |= results
-    return results
+        known = results | known  # onnxruntime 1.23 needs an input that it hands on to stay alive.
+    return {name: known[name] for name in results}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import re
 import warnings
 from collections.abc import Callable, Hashable, Mapping
@@ -63,12 +64,17 @@ def open_session(model: bytes | str, threads: int = 1) -> Any:
     return session
 
 
-def run_session(session: Any, feeds: Mapping[str, Data], names: list[str] | None = None) -> Any:
-    """The named outputs, or all of them."""
+def run_session(session: Any, feeds: Mapping[str, Data]) -> list[Data]:
+    """Every output, in order."""
     try:
-        return session.run(names, feeds)
+        results = session.run(None, feeds)
     except Exception as error:
         raise CannotRun(brief(error)) from None
+    # Where a result is or holds an input, onnxruntime 1.23 lends memory that it does not keep.
+    return [
+        copy.deepcopy(result) if isinstance(result, list) or port.name in feeds else result
+        for port, result in zip(session.get_outputs(), results)
+    ]
 
 
 @cache
@@ -168,7 +174,7 @@ def _make_kernel(
         if "Could not find an implementation" in str(error):
             _without_ort_kernel.add(fallback)
         return fallback
-    return lambda feeds: list(run_session(session, feeds))
+    return lambda feeds: run_session(session, feeds)
 
 
 def _shaped_kernel(model: onnx.ModelProto, refusal: str) -> _Kernel:
@@ -185,7 +191,7 @@ def _shaped_kernel(model: onnx.ModelProto, refusal: str) -> _Kernel:
             session = open_session(shaped.SerializeToString())
         except NotImplementedHere:
             return reference(feeds)
-        return list(run_session(session, feeds))
+        return run_session(session, feeds)
 
     return kernel
 

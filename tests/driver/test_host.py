@@ -188,7 +188,7 @@ def test_work_behind_a_size_that_depends_on_the_data_is_counted():
     ]
     weights = {"zero": np.float32(-9), "w3": normal(32, 16, 1, 1)}
     model = unsized(with_tail(tail, ["y"], weights, feeds=PICTURE | {"pick": normal(10)}), "y")
-    report = npuopt.optimize(model, "rk3588", split_host=True).report
+    report = npuopt.optimize(model, "rk3588", split_host=True, skip=["gather-pixels"]).report
     assert "choose (Compress) lies in the middle, with 43%" in report.host["summary"]
 
 

@@ -2,7 +2,7 @@ import math
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 from legalizing import count, leaves, mends, one, refusing, weight_count
 
@@ -10,6 +10,7 @@ from npuopt import constraint, get_target
 from npuopt.passes.decompose import activations, arithmetic
 from npuopt.passes.decompose.definitions import expand_definition
 from npuopt.testing import ModelBuilder, builders, op_types, shapes
+from npuopt.verify.runtime import newest_opset
 
 PYTORCH_GELU = ["Div", "Erf", "Add", "Mul", "Mul"]
 INTEGERS = ((2, 3), np.int64)
@@ -81,7 +82,10 @@ def test_softmax_of_a_vector(sizes, op_type):
     st.sampled_from("HardSwish Mish Softsign Celu Swish ReduceL1 ReduceL2 ReduceSumSquare".split()),
 )
 def test_the_standards_definitions(sizes, op_type):
-    mends(expand_definition, one(op_type, sizes, opset=24 if op_type == "Swish" else 18))
+    opset = 24 if op_type == "Swish" else 18
+    assume(opset <= newest_opset())
+
+    mends(expand_definition, one(op_type, sizes, opset=opset))
 
 
 def test_an_integer_division():

@@ -1,7 +1,6 @@
 import math
 
 import numpy as np
-import onnx
 import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
@@ -11,6 +10,7 @@ from npuopt.passes.decompose import movement
 from npuopt.passes.decompose.resize import resize_by_weights, resize_line_as_plane
 from npuopt.passes.decompose.selection import runs
 from npuopt.testing import ModelBuilder, builders, op_types, shapes
+from npuopt.verify.runtime import newest_opset
 
 route = movement.route_by_constant_indices
 INDICES = ((2, 1), np.int64)
@@ -119,7 +119,7 @@ def test_pixel_shuffle(net, block, channels, after_conv):
 
 
 @given(st.integers(2, 3), st.integers(1, 3))
-@pytest.mark.skipif(onnx.defs.onnx_opset_version() < 28, reason="the mode came at opset 28")
+@pytest.mark.skipif(newest_opset() < 28, reason="the mode came at opset 28")
 def test_pixel_unshuffle(block, channels):
     model = one("SpaceToDepth", (1, channels, 6, 6), opset=28, blocksize=block, mode="CRD")
 

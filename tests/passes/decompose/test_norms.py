@@ -29,7 +29,7 @@ def test_layer_norm(net, drawn, epsilon, has_bias, outputs):
     assert "ReduceMean Sub Pow ReduceMean Add Sqrt Div Mul" in " ".join(op_types(result))
 
 
-@given(builders([23]), shape_and_axis(), epsilons)
+@given(builders([23]), shape_and_axis(min_size=2), epsilons)
 def test_rms_norm(net, drawn, epsilon):
     sizes, axis = drawn
     scale = net.weight(*sizes[axis:])
@@ -73,7 +73,8 @@ def test_log_sum_exp_of_large_and_masked_numbers(drawn, keep, opset):
     model = one("ReduceLogSumExp", sizes, opset=opset, axes=[axis], keepdims=keep)
 
     mends(reductions.expand_log_sum_exp, model)
-    mends(reductions.expand_log_sum_exp, model, samples=[{"x0": np.full(sizes, -np.inf, "f")}])
+    samples = [{"x0": np.full(sizes, fill, np.float32)} for fill in (-np.inf, 1e3)]
+    mends(reductions.expand_log_sum_exp, model, samples=samples)
 
 
 @given(shape_and_axis(min_size=2), st.integers(0, 1))

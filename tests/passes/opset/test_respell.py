@@ -75,7 +75,12 @@ MOVES = [
     (21, [11, 13], "y = Reshape<allowzero=1>(x, flat)"),
     (18, [11, 17], "y = ReduceMax(x, none) y1 = ReduceMean<keepdims=0>(x)"),
     (18, [11, 17], "y = ReduceSum<noop_with_empty_axes=1>(x, none)"),
-    (18, [11, 17], "y = ReduceSumSquare<noop_with_empty_axes=1>(x)"),
+    pytest.param(
+        18,
+        [11, 17],
+        "y = ReduceSumSquare<noop_with_empty_axes=1>(x)",
+        marks=pytest.mark.skipif(newest_opset() < 24, reason="onnxruntime 1.23 cannot run it"),
+    ),
     (18, [11, 17], "y = ReduceMin<noop_with_empty_axes=1>(x, last)"),
     (11, [13, 18], "y = ReduceSum<axes=[1,-1]>(x) y1 = ReduceL2(x)"),
     (19, [11, 17], "y = AveragePool<kernel_shape=[2,2], dilations=[1,1], ceil_mode=1>(x)"),
