@@ -109,6 +109,28 @@ def max_conv_kernel(node: ir.Node, limit: int) -> str | None:
     return None
 
 
+def blank_outputs(window: Window, sizes: tuple[int, ...]) -> list[tuple[int, int]]:
+    """On each axis, how many outputs at the start and at the end read nothing but padding."""
+    axes = zip(sizes, window.output(sizes), window.spans, window.strides, window.begin)
+    return [
+        (max((begin - span) // stride + 1, 0), max(count - (size + begin - 1) // stride - 1, 0))
+        for size, count, span, stride, begin in axes
+    ]
+
+
+@constraint("Conv")
+def few_blank_rows(node: ir.Node) -> str | None:
+    """Less than a third of a Conv's rows, which is one core's share, read nothing but padding."""
+    window = Conv.of(node).window
+    if len(window.kernel) != 2 or max(window.begin[0], window.end[0]) < window.spans[0]:
+        return None
+    blank, rows = (
+        max(blank_outputs(window, shape(node.inputs[0])[2:])[0]),
+        shape(node.outputs[0])[2],
+    )
+    return f"{blank} of its {rows} rows do" if blank >= max(rows // 3, 1) else None
+
+
 @constraint("ConvTranspose")
 def explicit_transposed_padding(node: ir.Node) -> str | None:
     """A ConvTranspose gives its padding as numbers."""

@@ -179,6 +179,9 @@ FAULTS = {
     "prime conv stride": Fault(
         "max_stride", RK, one("Conv", (8, 8, 3, 3), strides=[11, 11]), (1, 8, 30, 30)
     ),
+    "blank rows": Fault(
+        "few_blank_rows", RK, one("Conv", (16, 16, 3, 3), (16,), pads=[12, 9, 0, 4])
+    ),
     "long dilated kernel": Fault(
         "max_conv_kernel", RK, one("Conv", (8, 8, 35), dilations=[2]), (1, 8, 200)
     ),

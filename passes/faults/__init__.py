@@ -34,6 +34,7 @@ PASSES = (
         "Respell the Pads, strides and transposed convolutions that the compiler gets wrong.",
         [
             windows.pad_with_stored_zeros,
+            windows.pad_the_result,
             windows.pool_axes_apart,
             windows.pool_blocks_first,
             windows.step_short_and_pick,

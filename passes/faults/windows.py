@@ -8,9 +8,18 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
-from ...irgraph.query import constant, dtype, is_op, producer, require, shape
+from ...irgraph.query import (
+    constant,
+    dtype,
+    is_op,
+    operand,
+    optional_operand,
+    producer,
+    require,
+    shape,
+)
 from ...irgraph.views import Conv, Pad, Pool, Window
-from ...targets.window_faults import is_reachable_stride, window_of
+from ...targets.window_faults import blank_outputs, is_reachable_stride, window_of
 from ..api import Builder, Replacement, rule
 from ..decompose.pools import plain_pool
 from ..decompose.selection import take
@@ -32,6 +41,23 @@ def pad_with_stored_zeros(node: ir.Node, new: Builder) -> Replacement:
         )
         x = new.concat([*before, x, *after], axis)
     return {source.outputs[0]: x}
+
+
+@rule("Conv", mends="few_blank_rows")
+def pad_the_result(node: ir.Node, new: Builder) -> Replacement:
+    """Compute only the outputs of a Conv that reach its input, and pad the result instead."""
+    conv, sizes = Conv.of(node), shape(node.inputs[0])[2:]
+    before, after = zip(*blank_outputs(conv.window, sizes))
+    kept = tuple(n - a - b for n, a, b in zip(shape(node.outputs[0])[2:], before, after))
+    begin = tuple(p - n * s for p, n, s in zip(conv.window.begin, before, conv.window.strides))
+    require(min(kept) > 0 and min(begin) >= 0, "its stride steps over the input's edge")
+    window = replace(conv.window, begin=begin).covering(sizes, kept)
+    inner = new.conv(conv.x, operand(node, 1), window=window, group=conv.group)
+    result = new.op("Pad", inner, pads=[0, 0, *before, 0, 0, *after])
+    bias = optional_operand(node, 2)
+    return (
+        result if bias is None else new.op("Add", result, new.reshape(bias, (*shape(bias), 1, 1)))
+    )
 
 
 def _largest_divisor(number: int, limit: int) -> int:
