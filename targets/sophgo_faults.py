@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from . import (
     arithmetic,
+    computed_weight_faults,
     fusion_faults,
     layer_faults,
     product_faults,
@@ -59,6 +60,7 @@ SHARED_FAULTS = (
     _fault(layer_faults.whole_before_cast, "wrong result"),
     _fault(product_faults.ranked_left_factor, "assertion, or a wrong result"),
     _fault(fusion_faults.fusable_norm, "no lowering for PixelNorm, assertion, or a wrong result"),
+    _fault(computed_weight_faults.unscaled_computed_conv, "wrong result"),
 )
 
 BM1684_FAULTS = (
@@ -66,6 +68,8 @@ BM1684_FAULTS = (
     _fault(arithmetic.erf_only_in_gelu, "abort"),
     _fault(window_faults.ungrouped_transposed_conv, "wrong result, or segmentation fault"),
     _fault(window_faults.undilated_transposed_conv, "segmentation fault in the simulator"),
+    _fault(computed_weight_faults.plain_computed_kernel, "wrong result"),
+    _fault(computed_weight_faults.lone_computed_conv, "wrong result", 15),
     _fault(layer_faults.small_integer_pow, "wrong result"),
     _fault(layer_faults.unshared_curve_input, "wrong result"),
     _fault(layer_faults.no_gather_resize, "abort, or a wrong result"),

@@ -137,6 +137,18 @@ def tied_autoencoder(net, x):
     return net.op("ConvTranspose", code, weight, kernel_shape=[2, 2])
 
 
+def correlate(channels, size):
+    """A Conv of a 16-channel map by weights that are cut from it."""
+
+    def layers(net, x):
+        patch = net.slice(x, {1: range(channels), 2: range(size), 3: range(4 * size)})
+        weight = net.reshape(patch, (4, channels, size, size))
+        image = net.slice(x, {1: range(channels)})
+        return net.op("Conv", image, weight, kernel_shape=[size] * 2, pads=[size - 1] * 4)
+
+    return layers
+
+
 def resample(net, x):
     rows = np.arange(2 * shape(x)[2]) // 2
     above, below = (net.op("Gather", x, each, axis=2) for each in (rows, np.roll(rows, 1)))
@@ -203,6 +215,11 @@ FAULTS = {
     ),
     "softsign": Fault("no_written_softsign", BM, beside("Div", chain(one("Abs"), one("Add", 1.0)))),
     "tied weights": Fault("untied_transposed_weights", BM, tied_autoencoder),
+    "computed kernel": Fault("plain_computed_kernel", BM, correlate(3, 2)),
+    "grouped computed conv": Fault("lone_computed_conv", BM, correlate(16, 1)),
+    "scaled computed conv": Fault(
+        "unscaled_computed_conv", BM, chain(correlate(16, 1), one("Div", 4.0))
+    ),
     "weighted gathers": Fault("no_gather_resize", BM, resample),
     "partial reversal": Fault("plain_reversal", BM, one("Slice", [6, 9], [2, 0], [2, 3], [-1, -2])),
     "flip twice": Fault(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ..api import Pass, Stage
-from . import attention, layers, layouts, norms, products, recurrent, windows
+from . import attention, computed_weights, layers, layouts, norms, products, recurrent, windows
 
 PASSES = (
     Pass(
@@ -31,7 +31,7 @@ PASSES = (
     ),
     Pass(
         "avoid-bad-windows",
-        "Respell the Pads, strides and transposed convolutions that the compiler gets wrong.",
+        "Respell the Pads, pools and convolutions that the compiler gets wrong.",
         [
             windows.pad_with_stored_zeros,
             windows.pad_the_result,
@@ -42,6 +42,9 @@ PASSES = (
             windows.merge_transposed_groups,
             windows.spread_transposed_taps,
             windows.untie_transposed_weights,
+            computed_weights.convolve_tap_by_tap,
+            computed_weights.dilate_single_tap,
+            computed_weights.scale_computed_weights,
         ],
         Stage.LEGALIZE,
     ),

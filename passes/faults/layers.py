@@ -42,9 +42,9 @@ def state_defaults(node: ir.Node, new: Builder) -> Replacement:
     return new.like(node, **omitted) if omitted else None
 
 
-@rule("Sigmoid", "Tanh", "Sqrt", "Log", mends=("unshared_curve_input", "unshared_silu_gate"))
+@rule(mends=("unshared_curve_input", "unshared_silu_gate"))
 def copy_curve_input(node: ir.Node, new: Builder) -> Replacement:
-    """Give an activation a copy of its input, by LeakyRelus that cancel, which compilers keep."""
+    """Give a node a copy of its input, by LeakyRelus that cancel, which compilers keep."""
     x = operand(node)
     # Equal copies would be merged, and so be shared again.
     taken = {argument(other, "alpha") for other in readers(x, "LeakyRelu")}

@@ -18,7 +18,7 @@ from ...irgraph.query import (
     shape,
     sole_reader,
 )
-from ...irgraph.views import softmax_axes
+from ...irgraph.views import Window, softmax_axes
 from ..api import Builder, Replacement, rule
 from .following import Forms, elementwise, follow
 
@@ -91,4 +91,6 @@ def product_to_conv(node: ir.Node, new: Builder) -> Replacement:
         right = new.op("Pad", right, pads=[0, 0, 0, 0, 0, 0, spare, 0])
     x = new.reshape(right, (1, group * (depth + spare), 1, columns))
     weight = new.reshape(left, (group * rows, depth + spare, 1, 1))
-    return new.reshape(new.conv(x, weight, group=group), shape(node.outputs[0]))
+    # On a single row any stride will do, and one past this limit avoids a fault.
+    window = Window.plain((1, 1), ((new.target.limit("lone_computed_conv") or 0) + 1, 1))
+    return new.reshape(new.conv(x, weight, window=window, group=group), shape(node.outputs[0]))
