@@ -43,6 +43,13 @@ def lone_computed_conv(node: ir.Node, limit: int) -> str | None:
     return None
 
 
+@constraint("Conv")
+def no_conv_beside_computed_conv(node: ir.Node) -> str | None:
+    """A Conv with computed weights is not read directly by another Conv."""
+    earlier = producer(node.inputs[0], "Conv")
+    return "it reads one" if earlier is not None and _has_computed_weights(earlier) else None
+
+
 def path_from_computed_conv(scaling: ir.Node) -> list[ir.Node]:
     """A Conv with computed weights, and the nodes that move its result to this scaling."""
     x, *others = sorted(operands(scaling), key=is_constant)

@@ -73,9 +73,9 @@ def scalar_whole_exponent(node: ir.Node) -> str | None:
     return "it raises a base that may be negative to such a power" if is_whole else None
 
 
-@constraint("Sigmoid", "Tanh", "Sqrt", "Log", "ReduceL2")
+@constraint("Sigmoid", "Tanh", "Sqrt", "Log")
 def unshared_curve_input(node: ir.Node) -> str | None:
-    """Sigmoid, Tanh, Sqrt, Log and ReduceL2 overwrite their input, so nothing else reads it."""
+    """Sigmoid, Tanh, Sqrt and Log overwrite their input, so nothing else reads it."""
     if silu_product(node) is not None and used_once(node.outputs[0]):
         return None
     x = operand(node)

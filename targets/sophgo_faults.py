@@ -61,6 +61,7 @@ SHARED_FAULTS = (
     _fault(product_faults.ranked_left_factor, "assertion, or a wrong result"),
     _fault(fusion_faults.fusable_norm, "no lowering for PixelNorm, assertion, or a wrong result"),
     _fault(computed_weight_faults.unscaled_computed_conv, "wrong result"),
+    _fault(computed_weight_faults.no_conv_beside_computed_conv, "segmentation fault"),
 )
 
 BM1684_FAULTS = (

@@ -216,7 +216,8 @@ FAULTS = {
     "softsign": Fault("no_written_softsign", BM, beside("Div", chain(one("Abs"), one("Add", 1.0)))),
     "tied weights": Fault("untied_transposed_weights", BM, tied_autoencoder),
     "computed kernel": Fault("plain_computed_kernel", BM, correlate(3, 2)),
-    "grouped computed conv": Fault("lone_computed_conv", BM, correlate(16, 1)),
+    "grouped computed conv": Fault("lone_computed_conv", BM, chain(correlate(16, 1), one("Sin"))),
+    "conv after computed conv": Fault("no_conv_beside_computed_conv", BM, correlate(16, 1)),
     "scaled computed conv": Fault(
         "unscaled_computed_conv", BM, chain(correlate(16, 1), one("Div", 4.0))
     ),

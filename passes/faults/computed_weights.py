@@ -2,28 +2,46 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from dataclasses import replace
 
 import onnx_ir as ir
 
 from ...irgraph.query import constant, is_constant, operand, optional_operand, require, shape
-from ...irgraph.views import Conv
+from ...irgraph.views import Conv, Window
 from ...targets.computed_weight_faults import path_from_computed_conv
 from ..api import Builder, Replacement, rule
-from ..decompose.kernels import sum_of_tiles
 from ..simplify.control_flow import require_room
 
-_NODES_PER_TAP = 4
+_NODES_PER_TAP = 2
+
+
+def _taps_as_channels(conv: Conv, new: Builder) -> ir.Value:
+    """The Conv as a 1x1 one, on a shifted copy of each channel for each tap."""
+    window, x = conv.window, conv.x
+    batch, _, *sizes = shape(conv.node.outputs[0])
+    require_room(new, math.prod(conv.kernel) * _NODES_PER_TAP)
+    if any(window.pads):
+        x = new.op("Pad", x, [0, 0, *window.begin, 0, 0, *window.end])
+    copies = []
+    for tap in itertools.product(*map(range, conv.kernel)):
+        starts = [index * gap for index, gap in zip(tap, window.dilations)]
+        kept = [range(a, a + n * step, step) for a, n, step in zip(starts, sizes, window.strides)]
+        part = new.slice(x, dict(enumerate(kept, 2)))
+        copies.append(new.reshape(part, (batch, conv.in_channels, 1, math.prod(sizes))))
+    stacked = new.reshape(new.concat(copies, 2), (batch, conv.in_channels * len(copies), *sizes))
+    single, depth = (1,) * len(sizes), conv.in_channels // conv.group * len(copies)
+    weight = new.reshape(operand(conv.node, 1), (conv.out_channels, depth, *single))
+    return new.conv(stacked, weight, like=conv, window=Window.plain(single))
 
 
 @rule("Conv", mends="plain_computed_kernel")
-def convolve_tap_by_tap(node: ir.Node, new: Builder) -> Replacement:
-    """Write a Conv with computed weights as 1x1 Convs, each over an even number of channels."""
+def convolve_with_one_tap(node: ir.Node, new: Builder) -> Replacement:
+    """Write a Conv with computed weights as a 1x1 Conv over an even number of channels."""
     conv = Conv.of(node)
     if max(conv.kernel) > 1:
-        require_room(new, math.prod(conv.kernel) * _NODES_PER_TAP)
-        return sum_of_tiles(conv, [1] * len(conv.kernel), new)
+        return _taps_as_channels(conv, new)
     batch, channels, *sizes = shape(conv.x)
     groups = new.reshape(conv.x, (batch, conv.group, channels // conv.group, math.prod(sizes)))
     padded = new.op("Pad", groups, [0, 0, 0, 0, 0, 0, 1, 0])
@@ -39,6 +57,12 @@ def dilate_single_tap(node: ir.Node, new: Builder) -> Replacement:
     require(conv.kernel[0] == 1, "its kernel has several rows")
     dilations = (gap, *conv.window.dilations[1:])
     return new.conv(like=conv, window=replace(conv.window, dilations=dilations))
+
+
+@rule("Conv", mends="no_conv_beside_computed_conv")
+def part_two_convs(node: ir.Node, new: Builder) -> Replacement:
+    """Put a LeakyRelu of slope 1 between two Convs that the compiler would try to merge."""
+    return new.like(node, {0: new.op("LeakyRelu", operand(node), alpha=1.0)})
 
 
 @rule("Mul", "Div", "Neg", mends="unscaled_computed_conv")

@@ -12,18 +12,19 @@ FEW = st.integers(1, 3)
 def add_computed_conv(net, group=1, channels=2, size=1, axes=2):
     x = net.input((2, group * channels, *[5] * axes))
     weight = net.input((2 * group, channels, *[size] * axes))
-    how = {"group": group, "pads": [1, 0] * axes, "strides": [2] * axes}
+    how = {"group": group, "pads": [1, 0] * axes, "strides": [2] * axes, "dilations": [2] * axes}
     return net.op("Conv", x, weight, net.weight(2 * group), **how)
 
 
 @given(builders(), FEW, FEW, FEW, st.integers(1, 2))
-def test_a_computed_kernel_becomes_single_taps(net, group, channels, size, axes):
+def test_a_computed_kernel_gets_one_tap(net, group, channels, size, axes):
     assume(size > 1 or channels % 2)
     model = net.finish(add_computed_conv(net, group, channels, size, axes))
 
-    result = assert_rewrites(rules.convolve_tap_by_tap, model, target="bm1684")
+    result = assert_rewrites(rules.convolve_with_one_tap, model, target="bm1684")
 
-    assert op_types(result.model).count("Conv") == size**axes
+    (node,) = (node for node in result.model.graph.node if node.op_type == "Conv")
+    assert [list(a.ints) for a in node.attribute if a.name == "kernel_shape"] == [[1] * axes]
 
 
 @given(builders(), FEW, st.integers(1, 2))
@@ -43,11 +44,21 @@ def test_a_scale_moves_to_the_weights(net, scaling, is_moved):
     assert op_types(result.model)[-1] == ("Flatten" if is_moved else "Conv")
 
 
+@given(builders(), FEW)
+def test_two_convs_are_parted(net, group):
+    model = net.finish(conv(net, add_computed_conv(net, group)))
+
+    result = assert_rewrites(rules.part_two_convs, model, target="bm1684")
+
+    assert op_types(result.model) == ["Conv", "LeakyRelu", "Conv"]
+
+
 @pytest.mark.parametrize(
     ("rule", "layers", "reason"),
     [
-        (rules.convolve_tap_by_tap, correlate(16, 1), None),
-        (rules.convolve_tap_by_tap, one("Conv", (4, 16, 3, 3)), None),
+        (rules.convolve_with_one_tap, correlate(16, 1), None),
+        (rules.convolve_with_one_tap, one("Conv", (4, 16, 3, 3)), None),
+        (rules.part_two_convs, chain(conv, conv), None),
         (rules.dilate_single_tap, conv, None),
         (rules.dilate_single_tap, correlate(16, 2), "several rows"),
         (rules.scale_computed_weights, chain(conv, one("Mul", 2.0)), None),
