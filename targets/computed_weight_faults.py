@@ -45,9 +45,11 @@ def lone_computed_conv(node: ir.Node, limit: int) -> str | None:
 
 @constraint("Conv")
 def no_conv_beside_computed_conv(node: ir.Node) -> str | None:
-    """A Conv with computed weights is not read directly by another Conv."""
+    """A Conv with computed weights has no other Conv directly before or after it."""
     earlier = producer(node.inputs[0], "Conv")
-    return "it reads one" if earlier is not None and _has_computed_weights(earlier) else None
+    if earlier is not None and any(map(_has_computed_weights, (earlier, node))):
+        return "it reads a Conv"
+    return None
 
 
 def path_from_computed_conv(scaling: ir.Node) -> list[ir.Node]:

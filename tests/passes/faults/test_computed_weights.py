@@ -44,9 +44,13 @@ def test_a_scale_moves_to_the_weights(net, scaling, is_moved):
     assert op_types(result.model)[-1] == ("Flatten" if is_moved else "Conv")
 
 
-@given(builders(), FEW)
-def test_two_convs_are_parted(net, group):
-    model = net.finish(conv(net, add_computed_conv(net, group)))
+@given(builders(), FEW, st.booleans())
+def test_two_convs_are_parted(net, group, is_first):
+    if is_first:
+        y = conv(net, add_computed_conv(net, group))
+    else:
+        y = net.op("Conv", conv(net, net.input((1, 2, 3, 3))), net.input((group, 8, 1, 1)))
+    model = net.finish(y)
 
     result = assert_rewrites(rules.part_two_convs, model, target="bm1684")
 
