@@ -15,6 +15,7 @@ from npuopt.testing import (
     op_types,
     shapes,
 )
+from npuopt.verify.runtime import newest_opset
 
 BATCHES = st.sampled_from([(), (2,), (1, 2), (2, 1), (1, 1), (2, 3)])
 MASKS = st.sampled_from([None, (5,), (4, 1), (4, 5)])
@@ -100,6 +101,7 @@ def test_a_window_partition_after_a_norm_stays():
 def test_a_layer_norm_spans_rows(data, net, sizes, has_bias):
     axis = data.draw(st.integers(0, len(sizes) - 2))
     gain = data.draw(st.sampled_from([sizes[axis:], sizes[-1:]]))
+    assume(gain == sizes[axis:] or newest_opset() > 23)  # onnxruntime 1.23 does not broadcast it.
     layer = one("LayerNormalization", *[gain] * (1 + has_bias), axis=axis, epsilon=0.01)
 
     assert_rewrites(norms.normalise_rows, net.finish(layer(net, net.input(sizes))), target="bm1684")
