@@ -18,11 +18,10 @@ from ...irgraph.query import (
     shape,
     sole_reader,
 )
-from ...irgraph.views import Window, softmax_axes
+from ...irgraph.views import softmax_axes
 from ..api import Builder, Replacement, rule
+from .costs import require_faster
 from .following import Forms, elementwise, follow
-
-_FEWEST_ROWS = 8  # With fewer, reading the operands takes all the time in either form.
 
 
 def _is_product_of_tensors(node: ir.Node) -> bool:
@@ -75,22 +74,12 @@ def transpose_attention(node: ir.Node, new: Builder) -> Replacement:
 
 
 @rule("MatMul")
-def product_to_conv(node: ir.Node, new: Builder) -> Replacement:
-    """Write a product of two computed tensors as a Conv, with the left one as its weight."""
+def transpose_product(node: ir.Node, new: Builder) -> Replacement:
+    """Write a tall, narrow product of computed tensors as the transpose of a short, wide one."""
     if not _is_product_of_tensors(node):
         return None
     _require_stacked(node)
     left, right = operand(node), operand(node, 1)
-    *batch, rows, depth = shape(left)
-    group, columns = math.prod(batch), shape(right)[-1]
-    require(rows >= _FEWEST_ROWS and group * columns and depth > 1, "it has few rows")
-    if spare := -depth % new.target.engine.computed_weight_alignment:
-        left = new.reshape(left, (1, group, rows, depth))
-        left = new.op("Pad", left, pads=[0, 0, 0, 0, 0, 0, 0, spare])
-        right = new.reshape(right, (1, group, depth, columns))
-        right = new.op("Pad", right, pads=[0, 0, 0, 0, 0, 0, spare, 0])
-    x = new.reshape(right, (1, group * (depth + spare), 1, columns))
-    weight = new.reshape(left, (group * rows, depth + spare, 1, 1))
-    # On a single row any stride will do, and one past this limit avoids a fault.
-    window = Window.plain((1, 1), ((new.target.limit("lone_computed_conv") or 0) + 1, 1))
-    return new.reshape(new.conv(x, weight, window=window, group=group), shape(node.outputs[0]))
+    result = _flipped(new.op("MatMul", _flipped(right, new), _flipped(left, new)), new)
+    require_faster([node], new)
+    return result
