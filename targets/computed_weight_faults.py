@@ -1,4 +1,4 @@
-"""Convs whose weights are computed, as in trackers and in attention that is written as Convs."""
+"""Convs whose weights are computed, as in trackers and in heads that predict their kernels."""
 
 from __future__ import annotations
 
@@ -11,6 +11,8 @@ from ..irgraph.shapes import Source, source_of
 from ..irgraph.views import Conv
 from .constraint import constraint
 from .windows import sizes_text
+
+_LONGEST_STRIDE = 15
 
 
 def _has_computed_weights(node: ir.Node) -> bool:
@@ -31,14 +33,15 @@ def plain_computed_kernel(node: ir.Node) -> str | None:
         return None
     if max(conv.kernel) > 1:
         return f"it is {sizes_text(conv.kernel)}"
+    if max(conv.window.strides) > _LONGEST_STRIDE:
+        return f"its strides are {sizes_text(conv.window.strides)}, which need another layout"
     return "it reads an odd number" if has_odd_inputs(conv) else None
 
 
 @constraint("Conv")
 def lone_computed_conv(node: ir.Node, limit: int) -> str | None:
-    """A Conv with computed weights has a stride or dilation above {limit}, so it runs alone."""
-    window = Conv.of(node).window
-    if _has_computed_weights(node) and max(window.strides + window.dilations) <= limit:
+    """A Conv with computed weights has a dilation above {limit}, so it runs alone."""
+    if _has_computed_weights(node) and max(Conv.of(node).window.dilations) <= limit:
         return "it could be grouped with other layers"
     return None
 

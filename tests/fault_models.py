@@ -138,7 +138,7 @@ def tied_autoencoder(net, x):
 
 
 def correlate(channels, size):
-    """A Conv of a 16-channel map by weights that are cut from it."""
+    """A Conv of a map by weights that are cut from it."""
 
     def layers(net, x):
         patch = net.slice(x, {1: range(channels), 2: range(size), 3: range(4 * size)})
@@ -217,6 +217,9 @@ FAULTS = {
     "tied weights": Fault("untied_transposed_weights", BM, tied_autoencoder),
     "computed kernel": Fault("plain_computed_kernel", BM, correlate(3, 2)),
     "grouped computed conv": Fault("lone_computed_conv", BM, chain(correlate(16, 1), one("Sin"))),
+    "computed conv of many channels": Fault(
+        "lone_computed_conv", BM, chain(correlate(70, 1), one("Sin")), (1, 70, 4, 4)
+    ),
     "conv after computed conv": Fault("no_conv_beside_computed_conv", BM, correlate(16, 1)),
     "scaled computed conv": Fault(
         "unscaled_computed_conv", BM, chain(correlate(16, 1), one("Div", 4.0))

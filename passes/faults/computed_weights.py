@@ -40,7 +40,7 @@ def _taps_as_channels(conv: Conv, new: Builder) -> ir.Value:
 def convolve_with_one_tap(node: ir.Node, new: Builder) -> Replacement:
     """Write a Conv with computed weights as a 1x1 Conv over an even number of channels."""
     conv = Conv.of(node)
-    if max(conv.kernel) > 1:
+    if max(conv.kernel + conv.window.strides) > 1:
         return _taps_as_channels(conv, new)
     batch, channels, *sizes = shape(conv.x)
     groups = new.reshape(conv.x, (batch, conv.group, channels // conv.group, math.prod(sizes)))
