@@ -33,7 +33,6 @@ class Engine:
     max_pad: int = 15
     elements_per_cycle: float = 12  # To or from main memory.
     channel_alignment: int = 8
-    computed_weight_alignment: int = 1  # A computed weight needs a multiple of this many channels.
     keeps_maps_on_chip: bool = False  # Between one Conv or element-wise layer and the next.
 
     def transfer(self, *maps: Shape) -> float:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from .engine import Engine
 
-# Measured for rk3588 in FP16, unless a chip is named.
+# Measured for rk3588 in FP16. For rk3566, only single blocks were compiled.
 _BOTH = {
     "gemm-to-conv": "the same cycles, and IResNet-18 loses its one CPU layer",
     "trim-kernels": "with split-dilations, DeepLabV3 takes 5.65 million cycles, not 8.87",
@@ -16,8 +16,9 @@ _BOTH = {
     "pick-token-first": "DeiT-Tiny takes 5% fewer cycles, and moves 2% less memory",
     "chain-pools": "an SPP block moves 10% less memory",
     "split-dilations": "with trim-kernels, a TCN takes 12% fewer cycles and moves 40% less memory",
-    "absorb-shuffles": "ShuffleNetV2 takes 14% fewer cycles, and moves 3% less memory",
-    "widen-groups": "32 groups of 4 channels take 91 thousand cycles as 4 groups, not 261",
+    "exchange-channels": "ShuffleNetV2 takes 14% fewer cycles, and moves 3% less memory",
+    "absorb-shuffles": "measured together with exchange-channels",
+    "widen-groups": "a Conv with 32 groups of 4 channels takes 15 thousand cycles, not 60",
     "shorten-elementwise": "PP-OCR's recogniser moves 17% less memory",
     "mean-to-pool": "MobileNetV3-Small has 1 Reshape or Transpose, not 32",
     "leave-the-cpu": "each of these layers runs on the CPU as it is, and on the NPU afterwards",

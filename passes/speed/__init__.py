@@ -94,9 +94,18 @@ PASSES = (
         taps.shift_dilated_taps,
     ),
     _pass(
-        "absorb-shuffles",
-        "Fold channel shuffles into the weights round them.",
+        "exchange-channels",
+        "Write ShuffleNet's shuffle and Split as an exchange of channels between two maps.",
         shuffles.exchange_in_place,
+    ),
+    _pass(
+        "select-channels",
+        "Write ShuffleNet's shuffle and Split as one-hot Convs.",
+        shuffles.select_halves_by_conv,
+    ),
+    _pass(
+        "absorb-shuffles",
+        "Fold a channel shuffle into the weights of the Convs that read it.",
         shuffles.absorb_shuffle,
     ),
     _pass("widen-groups", "Join narrow groups of a Conv into wider ones.", branches.widen_groups),
@@ -122,10 +131,10 @@ PASSES = (
         tokens.merge_transposes_across_reshapes,
     ),
     _pass(
-        "attention-to-conv",
-        "Write a MatMul of two computed tensors as a grouped Conv.",
+        "transpose-attention",
+        "Compute attention's products transposed, so that they have fewer rows.",
         attention.transpose_attention,
-        attention.product_to_conv,
+        attention.transpose_product,
     ),
     _pass(
         "pack-pixels",

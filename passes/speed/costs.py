@@ -14,7 +14,7 @@ from ...targets.engine import Engine
 from ..api import Builder
 
 CURVES = operators("Sigmoid Tanh Erf Gelu Exp Softplus Mish Elu Selu Swish")
-_COPIES = operators("Slice Split Concat Pad Transpose DepthToSpace SpaceToDepth")
+_COPIES = operators("Slice Split Concat Pad DepthToSpace SpaceToDepth")
 # The engine is only a model, so a rewrite must win by this much.
 CLEAR_GAIN = 0.9
 
@@ -31,8 +31,10 @@ def cycles(node: ir.Node, engine: Engine) -> float:
         spread = (batch, conv.in_channels, *(n + k - 1 for n, k in zip(sizes, conv.kernel)))
         return engine.conv(spread, conv.out_channels, Window.plain(conv.kernel), conv.group)
     if is_op(node, "MatMul", "Gemm"):
-        rows = math.prod(results[0][:-1])
-        return engine.matmul(rows, shape(node.inputs[0])[-1], results[0][-1])
+        rows, columns = math.prod(results[0][:-1]), math.prod(results[0][-1:])
+        return engine.matmul(rows, shape(node.inputs[0])[-1], columns)
+    if is_op(node, "Transpose"):
+        return 2 * engine.transfer(*results)  # What stands round it goes through memory anyway.
     if node.op_type in _COPIES:
         # Maps that would have stayed on the chip must first be stored, and then loaded again.
         return (4 if engine.keeps_maps_on_chip else 2) * engine.transfer(*results)

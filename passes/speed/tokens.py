@@ -20,7 +20,7 @@ from ...irgraph.query import (
 )
 from ..api import Builder, Replacement, rule
 from ..fuse.layers import Dense, along_axis, scaled
-from .costs import CLEAR_GAIN, cycles
+from .costs import require_faster
 from .following import Forms, elementwise, follow
 from .layouts import Chain, rearranged
 
@@ -55,7 +55,7 @@ def tokens_to_conv(node: ir.Node, new: Builder) -> Replacement:
         return None
     dense, sizes = Dense.of(node), shape(node.inputs[0])
     require(math.prod(sizes[:-1]) >= _FEWEST_ROWS and sizes[-1], "it has few rows")
-    grid, engine = _as_image(sizes)[:-1], new.target.engine
+    grid = _as_image(sizes)[:-1]
 
     def to_map(data: Array) -> Array | None:
         if data.size == data.shape[-1]:
@@ -76,11 +76,7 @@ def tokens_to_conv(node: ir.Node, new: Builder) -> Replacement:
         old: new.reshape(new.transpose(value, [0, 2, 3, 1]), shape(old))
         for old, value in followed.exits.items()
     }
-    # Half of the Transposes' cost is hoped to go, as they merge with those round them.
-    old = sum(cycles(each, engine) for each in (node, *followed.nodes))
-    weights = {"Transpose": 0.5}
-    built = sum(cycles(each, engine) * weights.get(each.op_type, 1) for each in new.nodes)
-    require(built <= CLEAR_GAIN * old, "it would be no faster on this target")
+    require_faster([node, *followed.nodes], new)
     return results
 
 

@@ -1,11 +1,12 @@
 """Channel shuffles."""
 
 import pytest
+from engines import WIDE, with_engine
 from hypothesis import given
 from hypothesis import strategies as st
 from text_models import model
 
-from npuopt.passes.speed.shuffles import absorb_shuffle, exchange_in_place
+from npuopt.passes.speed.shuffles import absorb_shuffle, exchange_in_place, select_halves_by_conv
 from npuopt.testing import assert_declines, assert_rewrites, builders, op_types
 
 
@@ -48,6 +49,17 @@ def test_the_convs_after_a_shuffle_absorb_it(net, groups, width, size):
     assert set(op_types(assert_rewrites(absorb_shuffle, before).model)) == {"Conv", "Relu", "Mul"}
 
 
+@given(builders(), st.sampled_from([2, 3, 4]), st.sampled_from([2, 4]), st.integers(4, 6))
+def test_each_half_of_a_shuffle_is_a_one_hot_conv(net, groups, width, size):
+    half = groups * width // 2
+    y = shuffled(net, net.input((1, 2 * half, size, size)), groups)
+    before = net.finish(*net.multi("Split", 2, y, split=[half, half], axis=1))
+    after = assert_rewrites(
+        select_halves_by_conv, before, target=with_engine(WIDE, step_cycles=0)
+    ).model
+    assert op_types(after) == ["Conv", "Conv"]
+
+
 def shuffle(perm="0,2,1,3,4"):
     return f"r = Reshape(j, five) t = Transpose<perm=[{perm}]>(r) s = Reshape(t, four)"
 
@@ -64,6 +76,8 @@ JOINED, HALVES = "c = Conv(x, w) j = Concat<axis=1>(x, c)", "y, y1 = Split<axis=
         (exchange_in_place, f"{JOINED} {shuffle()} y, y1 = Split<axis=2>(s)", None),
         (exchange_in_place, f"{JOINED} {shuffle('0,2,1,4,3')} {HALVES}", None),
         (exchange_in_place, f"c = Neg(x) j = Concat<axis=1>(x, c) {shuffle()} {HALVES}", "dense"),
+        (select_halves_by_conv, f"{JOINED} {shuffle()} {HALVES}", "no faster"),
+        (select_halves_by_conv, f"{JOINED} {shuffle()} {HALVES} y2 = Neg(s)", None),
         (absorb_shuffle, f"{JOINED} {shuffle()} y = Relu(s)", "other than Convs"),
         (absorb_shuffle, f"{JOINED} {shuffle()} y = Conv<group=2>(s, w)", "other than Convs"),
         (absorb_shuffle, f"{JOINED} {shuffle('0,2,1,4,3')} y = Conv(s, wide)", None),
@@ -72,4 +86,4 @@ JOINED, HALVES = "c = Conv(x, w) j = Concat<axis=1>(x, c)", "y, y1 = Split<axis=
 def test_near_miss(rule, body, reason):
     sizes = {"five": [1, 2, 4, 2, 2], "four": [1, 8, 2, 2]}
     before = model("float[1,4,2,2] x", body, w=(4, 4, 1, 1), wide=(4, 8, 1, 1), **sizes)
-    assert_declines(rule, before, reason)
+    assert_declines(rule, before, reason, target=with_engine(WIDE, step_cycles=100))

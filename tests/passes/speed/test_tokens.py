@@ -1,4 +1,4 @@
-"""Linear layers and attention's products as Convs, and the Transposes between them."""
+"""Linear layers as Convs, attention transposed, and the Transposes between them."""
 
 import math
 
@@ -55,13 +55,11 @@ def test_transposes_merge_across_a_reshape(net, sizes, data):
     assert op_types(after).count("Transpose") <= 1
 
 
-@given(
-    builders(), shapes(0, 2, max_size=3), st.integers(8, 10), st.integers(2, 5), st.integers(1, 5)
-)
-def test_a_product_of_tensors_becomes_a_conv(net, batch, count, depth, columns):
-    y = net.op("MatMul", net.input((*batch, count, depth)), net.input((*batch, depth, columns)))
-    after = op_types(assert_rewrites(attention.product_to_conv, net.finish(y), target=WIDE).model)
-    assert (after.count("Conv"), after.count("Pad")) == (1, 2 * (depth % 2))
+@given(builders(), shapes(0, 2, max_size=3), st.integers(20, 30), shapes(2, min_size=2))
+def test_a_tall_product_is_transposed(net, batch, count, sizes):
+    y = net.op("MatMul", net.input((*batch, count, sizes[0])), net.input((*batch, *sizes)))
+    after = assert_rewrites(attention.transpose_product, net.finish(y), target=FREE_TRANSPOSES)
+    assert op_types(after.model) == ["Transpose", "Transpose", "MatMul", "Transpose"]
 
 
 @given(MODERN, shapes(1, 2, max_size=3), shapes(4, min_size=2, max_size=5), st.booleans())
@@ -102,9 +100,9 @@ flip, pick = attention.transpose_attention, rows.pick_the_token_first
         (to_conv, "y = Gemm(flat, w, table)", "row to row"),
         (to_conv, "y = Gemm<transA=1>(flat, table)", None),
         (merge, "t = Transpose(flat) r = Reshape(t, odd) y = Transpose(r)", "cuts across"),
-        (attention.product_to_conv, "k = Transpose(flat) y = MatMul(x, k)", "broadcasts"),
-        (attention.product_to_conv, "k = Transpose(few) y = MatMul(few, k)", "few rows"),
-        (attention.product_to_conv, "y = MatMul(x, w)", None),
+        (attention.transpose_product, "k = Transpose(flat) y = MatMul(x, k)", "broadcasts"),
+        (attention.transpose_product, "k = Transpose(few) y = MatMul(few, k)", "no faster"),
+        (attention.transpose_product, "y = MatMul(x, w)", None),
         (flip, f"{SOFT} y = MatMul(p, x)", "idle the lanes"),
         (flip, f"{SOFT} y = MatMul(p, flat)", "broadcasts"),
         (flip, f"{SOFT} y = MatMul(k, p)", None),
