@@ -18,6 +18,7 @@ FAULTS = (
     _fault(windows.undilated_pool, "logs an error"),
     _fault(window_faults.no_pad_before_conv, "ValueError in fuse_pad_into_conv"),
     _fault(window_faults.no_pad_before_pool, "ValueError, or a wrong result"),
+    _fault(window_faults.planar_max_pool, "abort"),
     _fault(window_faults.pool_within_map, "wrong result"),
     _fault(window_faults.no_pool_pair_past_map, "wrong result"),
     _fault(window_faults.no_overhanging_average, "wrong result beside onnxruntime 1.26"),

@@ -36,6 +36,13 @@ def no_pad_before_pool(node: ir.Node) -> str | None:
 
 
 @constraint("MaxPool")
+def planar_max_pool(node: ir.Node) -> str | None:
+    """A MaxPool has one or two spatial axes."""
+    axes = len(argument(node, "kernel_shape"))
+    return f"it is {axes}-D" if axes > 2 else None
+
+
+@constraint("MaxPool")
 def pool_within_map(node: ir.Node) -> str | None:
     """A MaxPool's window is no larger than its map, unless each window covers all of the map."""
     window, sizes = window_of(node), shape(node.inputs[0])[2:]

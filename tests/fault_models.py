@@ -178,6 +178,12 @@ FAULTS = {
     ),
     "wrapping pad": Fault("plain_pad", BM, one("Pad", [0, 0, 1, 2] * 2, mode="wrap"), opset=19),
     "dilated pool": Fault("undilated_pool", RK + BM, pool("MaxPool", 2, dilations=[2, 2])),
+    "pool of a volume": Fault(
+        "planar_max_pool",
+        RK,
+        one("MaxPool", kernel_shape=[2] * 3, strides=[2] * 3, ceil_mode=1),
+        (1, 8, 5, 6, 6),
+    ),
     "pool past its map": Fault("pool_within_map", RK, pool("MaxPool", 13, 1, 6)),
     "two pools past their map": Fault(
         "no_pool_pair_past_map", RK, chain(*[pool("MaxPool", 3, 1, 1)] * 2), (1, 16, 4, 4)

@@ -145,7 +145,13 @@ def _as_plane(sizes: Shape, start: int, stop: int) -> Shape:
     return (*before, sizes[start + 2], math.prod(sizes[start + 3 :]))
 
 
-@rule("MaxPool", "AveragePool", "GlobalMaxPool", "GlobalAveragePool", mends="planar_pool")
+@rule(
+    "MaxPool",
+    "AveragePool",
+    "GlobalMaxPool",
+    "GlobalAveragePool",
+    mends=("planar_pool", "planar_max_pool"),
+)
 def pool_by_planes(node: ir.Node, new: Builder) -> Replacement:
     """Write a 1-D or 3-D pool as 2-D pools."""
     x, sizes, result = operand(node), shape(node.inputs[0]), shape(node.outputs[0])
@@ -153,12 +159,13 @@ def pool_by_planes(node: ir.Node, new: Builder) -> Replacement:
         image = new.reshape(x, (*sizes[:2], math.prod(sizes[2:-1]), sizes[-1]))
         return new.reshape(new.op(node.op_type, image), result)
     pool = plain_pool(node)
-    require(not pool.ceil_mode and max(pool.window.dilations) == 1, "it is dilated or rounds up")
+    is_plain = node.op_type == "MaxPool" or not pool.overhangs
+    require(is_plain and max(pool.window.dilations) == 1, "it is dilated or rounds up")
     count = len(sizes) - 2
     spans = [(axis, axis + 1) for axis in range(count - 2 if count > 1 else 1)]
     counts = int(pool.counts_padding) if node.op_type == "AveragePool" else None
     for start, stop in spans + [(count - 2, count)] * (count > 1):
-        pairs = zip(vars(pool.window).values(), vars(Window.plain((1,))).values())
+        pairs = zip(vars(pool.floor_window()).values(), vars(Window.plain((1,))).values())
         window = Window(*((own[start:stop] + plain)[:2] for own, plain in pairs))
         image = new.reshape(x, _as_plane(sizes, start, stop))
         x = new.pool(node.op_type, image, window, count_include_pad=counts)

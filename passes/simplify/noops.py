@@ -7,6 +7,7 @@ import math
 import numpy as np
 import onnx_ir as ir
 
+from ...irgraph.builder import keeps_order
 from ...irgraph.kinds import POOLS, RECURRENT, REDUCTIONS, RESHAPES
 from ...irgraph.query import (
     Declined,
@@ -47,7 +48,8 @@ def _changes_nothing(node: ir.Node) -> bool:
     if is_op(node, "Relu"):
         return producer(x, "Relu") is not None
     if is_op(node, "Transpose"):
-        return permutation(node) == sorted(permutation(node))
+        perm = permutation(node)
+        return perm == sorted(perm) or (shape(x) == shape(y) and keeps_order(shape(x), perm))
     if is_op(node, "Pad"):
         return not any(argument(node, "pads"))
     if shape(x) != shape(y):

@@ -47,6 +47,11 @@ def test_identities_go(net, sizes, order):
     assert op_types(assert_rewrites(drop_identity, net.finish(y)).model) == ["Relu"]
 
 
+def test_a_transpose_of_axes_of_size_one_goes():
+    before = model("float[2,1,1] x", "t = Transpose<perm=[0,2,1]>(x) y = Neg(t)")
+    assert op_types(assert_rewrites(drop_identity, before).model) == ["Neg"]
+
+
 @given(builders(), shapes(1, 3), st.sampled_from(["Add", "Sub", "Mul", "Div", "Pow"]), st.data())
 def test_zeros_and_ones_go(net, sizes, op_type, data):
     neutral = np.full(sizes[data.draw(st.integers(0, 3)) :], op_type not in ("Add", "Sub"))
