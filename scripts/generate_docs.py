@@ -87,7 +87,7 @@ def picture() -> str:
         model = Path(folder, "face_embedder.onnx")
         onnx.save(runpy.run_path(str(ROOT / "examples/face_embedder.py"))["face_embedder"](), model)
         report = npuopt.optimize(model, "rk1808").report
-    console = Console(record=True, force_terminal=True, width=118, highlight=False, markup=False)
+    console = Console(record=True, force_terminal=True, width=130, highlight=False, markup=False)
     console.print("$ npuopt face_embedder.onnx -t rk1808")
     print_report(report, console)
     return console.export_svg(title="", code_format=PICTURE, unique_id="run")
