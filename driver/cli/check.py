@@ -34,5 +34,5 @@ def run(args: argparse.Namespace) -> int:
         say(console, f"{args.target} takes this model as it is.", "bold green")
         return 0
     mended = sum(bool(each.mended_by) for each in blockers)
-    say(console, f"{len(blockers)} violations; npuopt mends {mended} of them.", "bold")
+    say(console, f"Violations: {len(blockers)}. npuopt mends {mended}.", "bold")
     return 1
