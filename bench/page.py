@@ -33,12 +33,12 @@ def _gains(results: Results, chip: str, key: str = "cycles") -> dict[str, float]
 
 def _count(outcomes: Iterable[object]) -> str:
     found = list(map(bool, outcomes))
-    return f"{sum(found)} of {len(found)}" if found else _NOT_RUN
+    return f"{sum(found)} of {len(found)}"
 
 
 def _mean(ratios: Iterable[float]) -> str:
     found = list(ratios)
-    return f"{geometric_mean(found):.2f}x" if found else _NOT_RUN
+    return f"{geometric_mean(found):.2f}x" if found else "(none)"
 
 
 def _against_best_peer(results: Results, key: str) -> Iterator[float]:
@@ -48,22 +48,23 @@ def _against_best_peer(results: Results, key: str) -> Iterator[float]:
 
 
 def _summary(results: Results) -> Iterator[str]:
+    """A line for each finding of the parts that have been run."""
     legal, speed, peers = (results[part].values() for part in ("legal", "speed", "peers"))
-    counts = (f"{who} {_count(each[who] for each in legal)}" for who in ("as is", *TOOLS))
-    yield f"Legal for {STRICT_CHIP}: {', '.join(counts)}."
-    for chip in CHIPS:
-        counts = [f"{who} {_count(f[chip][who] for f in speed)}" for who in ("as is", "npuopt")]
-        counts += [f"{peer} {_count(f[chip][peer] for f in peers)}" for peer in PEERS]
+    if legal:
+        counts = [f"{who} {_count(each[who] for each in legal)}" for who in (*TOOLS, "as is")]
+        yield f"Legal for {STRICT_CHIP}: {', '.join(counts)}."
+    for chip in CHIPS if speed else ():
+        counts = [f"{who} {_count(f[chip][who] for f in speed)}" for who in ("npuopt", "as is")]
+        counts[1:1] = [f"{p} {_count(f[chip][p] for f in peers)}" for p in PEERS if peers]
         yield f"Compiles for {chip}: {', '.join(counts)}."
-    for chip in CHIPS:
-        ours = _mean(_gains(results, chip).values())
-        theirs = ", ".join(f"{peer} {_mean(_peer_gains(results, chip, peer))}" for peer in PEERS)
+    for chip in CHIPS if speed else ():
         traffic = _mean(1 / gain for gain in _gains(results, chip, "kb").values())
-        yield f"Estimated speed-up on {chip}: **{ours}** with {traffic} the traffic ({theirs})."
-    yield (
-        f"npuopt takes {_mean(_against_best_peer(results, 's'))} the time of the faster peer, and"
-        f" {_mean(_against_best_peer(results, 'mb'))} the memory of the leaner one."
-    )
+        gains = [f"npuopt **{_mean(_gains(results, chip).values())}** with {traffic} the traffic"]
+        gains += [f"{peer} {_mean(_peer_gains(results, chip, peer))}" for peer in PEERS if peers]
+        yield f"Estimated speed-up on {chip}: {', '.join(gains)}."
+    if results["time"]:
+        seconds, memory = (_mean(_against_best_peer(results, key)) for key in ("s", "mb"))
+        yield f"Time: {seconds} that of the faster peer. Peak memory: {memory} the leaner peer's."
 
 
 def _peer_gains(results: Results, chip: str, peer: str) -> Iterator[float]:
