@@ -88,7 +88,8 @@ def _import(plugin: str) -> ModuleType:
     if is_file and not path.is_file():
         raise InputError(f"The plugin {plugin} does not exist. Check the path.")
     folder = str(path.resolve().parent if is_file else Path.cwd())
-    sys.path.append(folder)
+    # A module is looked for in the working directory first, as `python -m` would.
+    sys.path.insert(len(sys.path) if is_file else 0, folder)
     try:
         if not is_file:
             return importlib.import_module(plugin)

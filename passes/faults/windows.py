@@ -22,7 +22,8 @@ from ...irgraph.views import Conv, Pad, Pool, Window
 from ...targets.window_faults import blank_outputs, is_reachable_stride, window_of
 from ..api import Builder, Replacement, rule
 from ..decompose.pools import plain_pool
-from ..decompose.selection import take
+from ..decompose.selection import broadcast, take
+from ..decompose.tiles import tile
 
 
 @rule("Conv", "MaxPool", "AveragePool", mends=("no_pad_before_conv", "no_pad_before_pool"))
@@ -49,15 +50,17 @@ def pad_the_result(node: ir.Node, new: Builder) -> Replacement:
     conv, sizes = Conv.of(node), shape(node.inputs[0])[2:]
     before, after = zip(*blank_outputs(conv.window, sizes))
     kept = tuple(n - a - b for n, a, b in zip(shape(node.outputs[0])[2:], before, after))
-    begin = tuple(p - n * s for p, n, s in zip(conv.window.begin, before, conv.window.strides))
-    require(min(kept) > 0 and min(begin) >= 0, "its stride steps over the input's edge")
-    window = replace(conv.window, begin=begin).covering(sizes, kept)
-    inner = new.conv(conv.x, operand(node, 1), window=window, group=conv.group)
-    result = new.op("Pad", inner, pads=[0, 0, *before, 0, 0, *after])
-    bias = optional_operand(node, 2)
-    return (
-        result if bias is None else new.op("Add", result, new.reshape(bias, (*shape(bias), 1, 1)))
-    )
+    if min(kept) > 0:
+        begin = tuple(p - n * s for p, n, s in zip(conv.window.begin, before, conv.window.strides))
+        taps = [range(count) for count in conv.kernel]
+        part, window = tile(replace(conv.window, begin=begin), sizes, kept, taps)
+        inner = new.conv(new.slice(conv.x, part), operand(node, 1), window=window, group=conv.group)
+        result = new.op("Pad", inner, pads=[0, 0, *before, 0, 0, *after])
+    else:
+        result = broadcast(np.zeros((), dtype(conv.x)), shape(node.outputs[0]), new)
+    if (bias := optional_operand(node, 2)) is None:
+        return result
+    return new.op("Add", result, new.reshape(bias, (*shape(bias), 1, 1)))
 
 
 def _largest_divisor(number: int, limit: int) -> int:

@@ -152,7 +152,7 @@ def test_lists(pictures, text, encoding):
     np.testing.assert_array_equal(loaded(path)[:, 0], STACK[:2])
 
 
-@pytest.mark.parametrize("names", itertools.permutations(["caf\u00e9.png", "cafe\u0301.png"]))
+@pytest.mark.parametrize("names", list(itertools.permutations(["caf\u00e9.png", "cafe\u0301.png"])))
 def test_an_accent_is_found_however_it_is_stored(pictures, names):
     (pictures / "b.PNG").rename(pictures / names[0])
     (pictures / "list.txt").write_text(names[1], encoding="utf-8")

@@ -160,3 +160,22 @@ def test_computed_transposed_weights_stay(rule):
     x, weight = net.input((1, 4, 3, 3)), net.input((4, 2, 2, 2))
     model = net.finish(net.op("ConvTranspose", x, weight, group=2, dilations=[2, 2]))
     assert_declines(rule, model, "computed", target="bm1684")
+
+
+@given(builders(), st.integers(1, 3), st.integers(1, 3), st.booleans(), st.data())
+def test_rows_that_read_only_padding_are_added_afterwards(net, taps, stride, has_bias, data):
+    pads = [data.draw(st.integers(9, 12)), *(data.draw(st.integers(2, 5)) for _ in range(3))]
+    x, bias = (
+        net.input([1, 2, data.draw(st.integers(1, 3)), 4]),
+        net.weight(3) if has_bias else None,
+    )
+    y = net.op("Conv", x, net.weight(3, 2, taps, taps), bias, strides=[stride] * 2, pads=pads)
+
+    assert_rewrites(windows.pad_the_result, net.finish(y), target="rk3588")
+
+
+def test_a_conv_with_few_such_rows_stays():
+    net = ModelBuilder()
+    y = net.op("Conv", net.input([1, 2, 12, 4]), net.weight(3, 2, 1, 1), pads=[1] * 4)
+
+    assert_declines(windows.pad_the_result, net.finish(y), target="rk3588")
