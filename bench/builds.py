@@ -28,8 +28,9 @@ class Cost:
 
 
 def digest(path: Path) -> str:
-    """The hash of a file's content."""
-    return hashlib.sha256(path.read_bytes()).hexdigest()[:24]
+    """The hash of a model's file, and of its weights' file if it has one."""
+    files = [path, *path.parent.glob(f"{path.name}.data")]
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:24]
 
 
 class Builds:

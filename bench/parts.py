@@ -17,6 +17,7 @@ from builds import Builds
 from corpus import Model, file_of
 
 import npuopt
+from npuopt.files import atomic
 
 CHIPS = ("rk3588", "bm1684")
 PEERS = ("onnxsim", "onnxslim")
@@ -58,14 +59,14 @@ class Bench:
 
     def _peer_output(self, peer: str, model: Model) -> Path | None:
         """The peer's result, which no change to npuopt can alter. None if the peer fails."""
-        path = self.work / peer / f"{model.name}.onnx"
-        if not path.exists():
-            path.parent.mkdir(exist_ok=True)
-            with self._scratch_file() as out:
-                if not self._run(peer, model, out)[0]:
-                    return None
-                out.replace(path)
-        return path
+        folder = self.work / peer / model.name  # A peer may keep the weights in a second file.
+        if not folder.exists():
+            folder.parent.mkdir(exist_ok=True)
+            with atomic(folder) as draft:
+                draft.mkdir()
+                if not self._run(peer, model, draft / "out.onnx")[0]:
+                    (draft / "out.onnx").unlink(missing_ok=True)
+        return next(folder.glob("out.onnx"), None)
 
     def _cost(self, chip: str, path: Path | None) -> dict[str, Any] | None:
         """Cycles, traffic and CPU layers. None if the file does not compile."""
