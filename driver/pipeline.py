@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -35,6 +36,8 @@ from .report import Report
 
 if TYPE_CHECKING:
     from .compiling import Compilation, CompileOptions
+
+_OBJECTS_PER_COLLECTION = 50_000
 
 
 @dataclass
@@ -85,6 +88,7 @@ def optimize(
     if path is not None:
         require_writable(path, keep=inputs)
     with ExitStack() as stack:
+        _collect_rarely(stack)
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="npuopt-")))
         job = Job(model, settings, scratch)
         precision = plan.target.precisions[0]
@@ -106,6 +110,14 @@ def optimize(
             if compile is not None:
                 result._compilation = _compile(job, split, compile, samples, path)
     return result
+
+
+def _collect_rarely(stack: ExitStack) -> None:
+    """A graph is many small objects that live long, which the collector would keep rereading."""
+    usual = gc.get_threshold()
+    if 0 < usual[0] < _OBJECTS_PER_COLLECTION:
+        stack.callback(gc.set_threshold, *usual)
+        gc.set_threshold(_OBJECTS_PER_COLLECTION)
 
 
 def _with_one_normalization(

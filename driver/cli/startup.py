@@ -39,5 +39,4 @@ def import_quickly(module: str) -> None:
             del sys.modules["sympy"]
     importlib.import_module(module)
     gc.freeze()
-    gc.set_threshold(50_000)  # A graph is many small objects that live long.
     gc.enable()
