@@ -42,10 +42,6 @@ class Estimate:
     def cpu_layers(self) -> tuple[Layer, ...]:
         return tuple(layer for layer in self.layers if layer.on_cpu)
 
-    def costliest(self, count: int) -> tuple[Layer, ...]:
-        by_cost = sorted(self.layers, key=lambda layer: (-layer.cycles, -layer.traffic_kb))
-        return tuple(by_cost[:count])
-
 
 _RKNN_ROW = re.compile(
     r"^D RKNN: \[[^\]]*\] \d+ +(?P<op>\S+) +\S+ +(?P<place>NPU|CPU|GPU) .*? "

@@ -12,8 +12,8 @@ from ...irgraph.query import require, shape
 from ...irgraph.views import Window
 from ...targets.target import Target
 from ..api import Builder, Replacement, rule
-from .pools import average_by_conv, plain_pool
-from .tiles import even_parts, live_taps, tile
+from .pools import average_by_conv, plain_pool, pool_like
+from .tiles import even_parts, largest_divisor, live_taps, tile
 
 # A window pads by less than its width, so a limit on the padding is met by the same means.
 _WIDTH_LIMITS = ("max_pool_per_stride", "max_pool_window", "max_pool_padding")
@@ -36,7 +36,7 @@ def _widest(target: Target, size: int | None) -> int:
 def _blocks(link: _Link, widest: int) -> list[_Link]:
     """Pool whole blocks first, for as long as the windows are made of them."""
     common = math.gcd(link.taps, link.stride) if not (link.begin or link.end) else 1
-    block = max(n for n in range(1, widest + 1) if common % n == 0)
+    block = largest_divisor(common, widest)
     if link.taps <= widest or block == 1:
         return [link]
     return [_Link(block, block), *_blocks(_Link(link.taps // block, link.stride // block), widest)]
@@ -75,9 +75,8 @@ def chain_pools(node: ir.Node, new: Builder) -> Replacement:
         if not is_maximum and (last.taps > widest or pool.overhangs):
             return average_by_conv(pool, new)
         chains.append(first + _overlapping(last, widest))
-    counts = None if is_maximum else int(pool.counts_padding)
     for links in itertools.zip_longest(*chains, fillvalue=_Link()):
         kernel, strides, begin, end = zip(*links)
         step = Window(kernel, strides, window.dilations, begin, end)
-        x = new.pool(node.op_type, x, step, count_include_pad=counts)
+        x = pool_like(pool, x, step, new)
     return x

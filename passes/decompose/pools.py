@@ -37,6 +37,12 @@ def plain_pool(node: ir.Node) -> Pool:
     return Pool.of(node)
 
 
+def pool_like(pool: Pool, x: ir.Value, window: Window, new: Builder) -> ir.Value:
+    """A pool of the same kind, over another tensor and window."""
+    counts = int(pool.counts_padding) if pool.node.op_type == "AveragePool" else None
+    return new.pool(pool.node.op_type, x, window, count_include_pad=counts)
+
+
 def _positions(pool: Pool, axis: int) -> tuple[Array, Array]:
     """Where each tap of each window falls on one axis, and whether that is inside the input."""
     window, count = pool.window, shape(pool.node.outputs[0])[axis + 2]
@@ -105,8 +111,7 @@ def round_pool_down(node: ir.Node, new: Builder) -> Replacement:
     require(node.op_type == "MaxPool" or not pool.overhangs, "its last window overhangs")
     window = pool.floor_window()
     require(max(window.dilations) == 1, "it is dilated")
-    counts = int(pool.counts_padding) if node.op_type == "AveragePool" else None
-    return new.pool(node.op_type, pool.x, window, count_include_pad=counts)
+    return pool_like(pool, pool.x, window, new)
 
 
 @rule("MaxPool", mends="undilated_pool")
@@ -163,11 +168,10 @@ def pool_by_planes(node: ir.Node, new: Builder) -> Replacement:
     require(is_plain and max(pool.window.dilations) == 1, "it is dilated or rounds up")
     count = len(sizes) - 2
     spans = [(axis, axis + 1) for axis in range(count - 2 if count > 1 else 1)]
-    counts = int(pool.counts_padding) if node.op_type == "AveragePool" else None
     for start, stop in spans + [(count - 2, count)] * (count > 1):
         pairs = zip(vars(pool.floor_window()).values(), vars(Window.plain((1,))).values())
         window = Window(*((own[start:stop] + plain)[:2] for own, plain in pairs))
         image = new.reshape(x, _as_plane(sizes, start, stop))
-        x = new.pool(node.op_type, image, window, count_include_pad=counts)
+        x = pool_like(pool, image, window, new)
         sizes = (*sizes[: start + 2], *result[start + 2 : stop + 2], *sizes[stop + 2 :])
     return new.reshape(x, result)

@@ -20,6 +20,11 @@ def live_taps(window: Window, sizes: Shape, output: Shape) -> list[range]:
     return spans
 
 
+def largest_divisor(number: int, limit: int) -> int:
+    """The largest divisor of `number` that is at most `limit`."""
+    return max(each for each in range(1, limit + 1) if number % each == 0)
+
+
 def even_parts(whole: range, longest: int) -> list[range]:
     """As few parts as will do, of nearly equal length."""
     count = -(-len(whole) // longest)

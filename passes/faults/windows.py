@@ -18,12 +18,12 @@ from ...irgraph.query import (
     require,
     shape,
 )
-from ...irgraph.views import Conv, Pad, Pool, Window
+from ...irgraph.views import Conv, Pad, Window
 from ...targets.window_faults import blank_outputs, is_reachable_stride, window_of
 from ..api import Builder, Replacement, rule
-from ..decompose.pools import plain_pool
+from ..decompose.pools import plain_pool, pool_like
 from ..decompose.selection import broadcast, take
-from ..decompose.tiles import tile
+from ..decompose.tiles import largest_divisor, tile
 
 
 @rule("Conv", "MaxPool", "AveragePool", mends=("no_pad_before_conv", "no_pad_before_pool"))
@@ -63,29 +63,20 @@ def pad_the_result(node: ir.Node, new: Builder) -> Replacement:
     return new.op("Add", result, new.reshape(bias, (*shape(bias), 1, 1)))
 
 
-def _largest_divisor(number: int, limit: int) -> int:
-    return max(each for each in range(1, limit + 1) if number % each == 0)
-
-
-def _pool_like(pool: Pool, x: ir.Value, window: Window, new: Builder) -> ir.Value:
-    counts = int(pool.counts_padding) if is_op(pool.node, "AveragePool") else None
-    return new.pool(pool.node.op_type, x, window, count_include_pad=counts)
-
-
 @rule("MaxPool", "AveragePool", mends="max_stride")
 def pool_blocks_first(node: ir.Node, new: Builder) -> Replacement:
     """Pool small blocks first, where each window and each step is made of whole blocks."""
     pool, window, limit = plain_pool(node), window_of(node), new.target.limit("max_stride") or 1
     require(not any(window.pads) and max(window.dilations) == 1, "it is padded or dilated")
     block = tuple(
-        _largest_divisor(math.gcd(taps, stride), limit) if stride > limit else 1
+        largest_divisor(math.gcd(taps, stride), limit) if stride > limit else 1
         for taps, stride in zip(window.kernel, window.strides)
     )
     require(max(block) > 1, "its window and its stride have no small common factor")
     kernel = tuple(taps // size for taps, size in zip(window.kernel, block))
     strides = tuple(stride // size for stride, size in zip(window.strides, block))
-    blocks = _pool_like(pool, pool.x, Window.plain(block, block), new)
-    return _pool_like(pool, blocks, Window.plain(kernel, strides), new)
+    blocks = pool_like(pool, pool.x, Window.plain(block, block), new)
+    return pool_like(pool, blocks, Window.plain(kernel, strides), new)
 
 
 @rule("Conv", "MaxPool", "AveragePool", mends="max_stride")
@@ -93,7 +84,7 @@ def step_short_and_pick(node: ir.Node, new: Builder) -> Replacement:
     """Slide the window in shorter steps, and keep the results that the long step would give."""
     window, limit = window_of(node), new.target.limit("max_stride") or 1
     strides = tuple(
-        stride if is_reachable_stride(stride, taps, limit) else _largest_divisor(stride, limit)
+        stride if is_reachable_stride(stride, taps, limit) else largest_divisor(stride, limit)
         for stride, taps in zip(window.strides, window.kernel)
     )
     short = replace(window, strides=strides)
@@ -102,7 +93,7 @@ def step_short_and_pick(node: ir.Node, new: Builder) -> Replacement:
     else:
         pool = plain_pool(node)
         require(is_op(node, "MaxPool") or not pool.overhangs, "its last window overhangs")
-        y = _pool_like(pool, pool.x, short, new)
+        y = pool_like(pool, pool.x, short, new)
     for axis, count in enumerate(shape(node.outputs[0])[2:]):
         y = take(y, axis + 2, np.arange(count) * (window.strides[axis] // strides[axis]), new)
     return y
