@@ -1,4 +1,4 @@
-"""The evenly spaced numbers that an 8-bit tensor can hold."""
+"""The evenly spaced numbers that a tensor of integers can hold."""
 
 from __future__ import annotations
 
@@ -21,28 +21,32 @@ class TensorGrid:
     scale: float
     zero_point: int
     signed: bool
+    bits: int = 8
 
     @classmethod
-    def over(cls, span: Span, chip: Integers) -> TensorGrid:
+    def over(cls, span: Span, chip: Integers, bits: int = 8) -> TensorGrid:
         """The finest grid of the chip's that covers `span` and holds zero."""
         low = min(span[0], 0.0)
         high = max(span[1], 0.0, low + _NARROWEST)
+        half, most = 2 ** (bits - 1), 2**bits - 1
         if not chip.zero_points:
             signed = low < 0 or chip.always_signed
-            return cls(_single(max(high / (127 if signed else 255), -low / 128)), 0, signed)
-        scale = _single((high - low) / 255)
-        return cls(scale, round(-low / scale) - (0 if chip.unsigned else 128), not chip.unsigned)
+            scale = max(high / (half - 1 if signed else most), -low / half)
+            return cls(_single(scale), 0, signed, bits)
+        scale = _single((high - low) / most)
+        zero_point = round(-low / scale) - (0 if chip.unsigned else half)
+        return cls(scale, zero_point, not chip.unsigned, bits)
 
     @property
     def dtype(self) -> str:
         """The name of the integer type."""
-        return "int8" if self.signed else "uint8"
+        return f"{'int' if self.signed else 'uint'}{self.bits}"
 
     @property
     def steps(self) -> tuple[int, int]:
         """The least and the greatest number, counted in steps from zero."""
-        least = (-128 if self.signed else 0) - self.zero_point
-        return least, least + 255
+        least = (-(2 ** (self.bits - 1)) if self.signed else 0) - self.zero_point
+        return least, least + 2**self.bits - 1
 
     @property
     def span(self) -> Span:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import onnx_ir as ir
@@ -57,7 +57,7 @@ class Attempt:
 
 
 @dataclass(frozen=True)
-class _Candidate:
+class Candidate:
     recipe: Recipe
     scheme: Scheme
     results: Sequence[Outputs]
@@ -67,6 +67,26 @@ class _Candidate:
     def divergence(self) -> float:
         """Answers change in proportion to the size of an error, and not to its square."""
         return float(np.nan_to_num(np.mean(np.sqrt(self.divergences or [0])) ** 2, nan=math.inf))
+
+
+@dataclass(frozen=True)
+class Proposal:
+    """A recipe that a step asks to have tried."""
+
+    name: str
+    recipe: Recipe
+    worth: float = _WORTH_A_STEP  # It is kept if it leaves less than this share of the divergence.
+    may_be_retried: bool = False
+
+
+@dataclass(frozen=True)
+class Standing:
+    """Where the search is, and what it is to reach."""
+
+    best: Candidate
+    limit: float
+    most_slowdown: float
+    near_miss: Proposal | None = None
 
 
 class Quantiser:
@@ -110,7 +130,7 @@ class Quantiser:
         return Fitter(self.network, self.statistics, self.fitted)
 
     @cached_property
-    def _equalised(self) -> Gains:
+    def equalised(self) -> Gains:
         return equalise(self.network, self.statistics, self.groups)
 
     def _watched(self, doing: str, samples: Sequence[Sample]) -> Iterator[Sample]:
@@ -123,58 +143,29 @@ class Quantiser:
         floats = self.pins.floats
         if floats is None:
             floats = frozenset(layer for tail in self.tails.values() for layer in tail)
-        best = self._make("Rounding to nearest", Recipe(floats=floats))
-        self.tried.append(Attempt("plain rounding", best.divergence, True))
-        if not self.trials:
-            return best.scheme
-        has_weights = any(layer.linear for layer in best.scheme.integer)
-        fitting = {"corrects_biases": True, "compensates": True}
-        if has_weights:
-            best = self._try("compensated rounding", best, 1, **fitting)
+        first = self._make("Rounding to nearest", Recipe(floats=floats))
+        self.tried.append(Attempt("plain rounding", first.divergence, True))
+        standing = Standing(first, limit, most_slowdown)
+        for step in STEPS if self.trials else ():
+            if proposal := step(self, standing):
+                standing = self._try(proposal, standing)
+        return standing.best.scheme
+
+    def _try(self, proposal: Proposal, standing: Standing) -> Standing:
+        new, best = self._make(f"Trying {proposal.name}", proposal.recipe), standing.best
+        is_kept = new.divergence < proposal.worth * best.divergence
+        self.tried.append(Attempt(proposal.name, new.divergence, is_kept))
+        if is_kept:
+            return replace(standing, best=new)
         # A near miss on a few samples is chance, and the later steps do best on fitted weights.
-        may_yet_help = has_weights and self.tried[-1].divergence < _NEAR_MISS * best.divergence
-        if has_weights and not may_yet_help:
-            best = self._try("bias correction", best, corrects_biases=True)
-        steps = {"ranges by error": "clips"} if self.pins.leaves_any else {}
-        if has_weights and self.pins.gains is None and self._equalised:
-            steps["equalisation"] = "equalises"
-        for step, change in steps.items():
-            if may_yet_help and not best.recipe.compensates:
-                step, changes = f"{step} with compensated rounding", {change: True, **fitting}
-            else:
-                changes = {change: True}
-            best = self._try(step, best, _WORTH_A_STEP, **changes)
-        return self._lift(best, limit, most_slowdown).scheme
+        if proposal.may_be_retried and new.divergence < _NEAR_MISS * best.divergence:
+            return replace(standing, near_miss=proposal)
+        return standing
 
-    def _lift(self, best: _Candidate, limit: float, most_slowdown: float) -> _Candidate:
-        tallies = list(map(self.task.tally, self.expected, best.results))
-        shortfall = self.task.measure(tallies).shortfall
-        is_wanted = self.pins.floats is None and (
-            shortfall is None or shortfall > self.task.aim(limit)
-        )
-        worst = np.argsort(np.negative(best.divergences), kind="stable")[: 4 if is_wanted else 2]
-        doing = "Finding the layers that lose most"
-        samples = [self.trials[index] for index in worst]
-        self.shares = loss_shares(
-            best.scheme, self.task, samples, lambda x: self.progress(doing, x)
-        )
-        most_time = self.time(self.able) * (1 + most_slowdown)
-        if is_wanted and (lifts := choose_lifts(best.scheme, self.shares, self.time, most_time)):
-            step = f"{len(lifts)} more layers in floats"
-            return self._try(step, best, _WORTH_TIME, floats=best.recipe.floats | lifts)
-        return best
-
-    def _try(
-        self, step: str, best: _Candidate, worth: float = _WORTH_A_STEP, **changes: object
-    ) -> _Candidate:
-        new = self._make(f"Trying {step}", replace(best.recipe, **changes))  # type: ignore[arg-type]
-        self.tried.append(Attempt(step, new.divergence, new.divergence < worth * best.divergence))
-        return new if self.tried[-1].kept else best
-
-    def _make(self, doing: str, recipe: Recipe) -> _Candidate:
+    def _make(self, doing: str, recipe: Recipe) -> Candidate:
         network, statistics, pins = self.network, self.statistics, self.pins
         self.progress(doing, None)
-        gains = self._equalised if recipe.equalises else pins.gains or {}
+        gains = self.equalised if recipe.equalises else pins.gains or {}
         counts = histograms(network, self.fitted, statistics, gains) if recipe.clips else None
         grids = choose_grids(network, self.groups, statistics, gains, counts) | pins.grids
         scheme = Scheme(network, gains, grids, self.able - recipe.floats)
@@ -186,12 +177,70 @@ class Quantiser:
             round_to_nearest(scheme, statistics)
         results = scheme.finish(list(map(network.feeds, self.trials)))
         divergences = list(map(self.task.divergence, self.expected, results))
-        return _Candidate(recipe, scheme, results, divergences)
+        return Candidate(recipe, scheme, results, divergences)
 
     def mended_traps(self, scheme: Scheme) -> list[Trap]:
         """The traps that the scheme keeps in floats."""
         rounded = {node for layer in scheme.integer for node in layer.nodes}
         return [trap for trap, tail in self.tails.items() if tail and trap.node not in rounded]
+
+
+def compensate_rounding(quantiser: Quantiser, standing: Standing) -> Proposal | None:
+    if not _has_weights(standing):
+        return None
+    recipe = replace(standing.best.recipe, corrects_biases=True, compensates=True)
+    return Proposal("compensated rounding", recipe, worth=1, may_be_retried=True)
+
+
+def correct_biases(quantiser: Quantiser, standing: Standing) -> Proposal | None:
+    recipe = standing.best.recipe
+    if not _has_weights(standing) or recipe.compensates or standing.near_miss:
+        return None
+    return Proposal("bias correction", replace(recipe, corrects_biases=True))
+
+
+def clip_ranges(quantiser: Quantiser, standing: Standing) -> Proposal | None:
+    if not quantiser.pins.leaves_any:
+        return None
+    return _with_near_miss("ranges by error", replace(standing.best.recipe, clips=True), standing)
+
+
+def equalise_channels(quantiser: Quantiser, standing: Standing) -> Proposal | None:
+    if not _has_weights(standing) or quantiser.pins.gains is not None or not quantiser.equalised:
+        return None
+    return _with_near_miss("equalisation", replace(standing.best.recipe, equalises=True), standing)
+
+
+def lift_layers(quantiser: Quantiser, standing: Standing) -> Proposal | None:
+    best, task = standing.best, quantiser.task
+    shortfall = task.measure(list(map(task.tally, quantiser.expected, best.results))).shortfall
+    is_wanted = quantiser.pins.floats is None and (
+        shortfall is None or shortfall > task.aim(standing.limit)
+    )
+    worst = np.argsort(np.negative(best.divergences), kind="stable")[: 4 if is_wanted else 2]
+    samples = [quantiser.trials[index] for index in worst]
+    quantiser.shares = shares = loss_shares(
+        best.scheme, task, samples, partial(quantiser.progress, "Finding the layers that lose most")
+    )
+    most_time = quantiser.time(quantiser.able) * (1 + standing.most_slowdown)
+    if is_wanted and (lifts := choose_lifts(best.scheme, shares, quantiser.time, most_time)):
+        recipe = replace(best.recipe, floats=best.recipe.floats | lifts)
+        return Proposal(f"{len(lifts)} more layers in floats", recipe, _WORTH_TIME)
+    return None
+
+
+STEPS = (compensate_rounding, correct_biases, clip_ranges, equalise_channels, lift_layers)
+
+
+def _has_weights(standing: Standing) -> bool:
+    return any(layer.linear for layer in standing.best.scheme.integer)
+
+
+def _with_near_miss(name: str, recipe: Recipe, standing: Standing) -> Proposal:
+    if standing.near_miss is None or recipe.compensates:
+        return Proposal(name, recipe)
+    fitted = replace(recipe, corrects_biases=True, compensates=True)
+    return Proposal(f"{name} with {standing.near_miss.name}", fitted)
 
 
 def _has_mask(layer: FusedLayer) -> bool:
