@@ -21,11 +21,12 @@ if TYPE_CHECKING:
     from .irgraph.query import argument, constant, producer, require, shape, used_once
     from .irgraph.steps import require_free_rounding
     from .irgraph.views import Conv
-    from .passes.api import Builder, Pass, Rule, Stage, rule
     from .quantize.ranges import Range, read_ranges, write_ranges
     from .report.data import Problem, Report
-    from .targets import Target, get_target
-    from .targets.constraint import Severity, constraint
+    from .rewrite.constraint import Severity, constraint
+    from .rewrite.rule import Builder, Pass, Rule, Stage, rule
+    from .rewrite.target import Target
+    from .targets import get_target
 
 __all__ = [
     "Backend",
@@ -86,9 +87,10 @@ _HOMES = {
     "irgraph.steps": "require_free_rounding",
     "irgraph.query": "argument constant producer require shape used_once",
     "irgraph.views": "Conv",
-    "passes.api": "Builder Pass Rule Stage rule",
-    "targets": "Target get_target",
-    "targets.constraint": "Severity constraint",
+    "rewrite.rule": "Builder Pass Rule Stage rule",
+    "targets": "get_target",
+    "rewrite.target": "Target",
+    "rewrite.constraint": "Severity constraint",
 }
 
 

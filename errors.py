@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 import difflib
+import traceback
 from collections.abc import Iterable
+from pathlib import Path
+
+PACKAGE = __name__.partition(".")[0] + "."  # What every built-in module's name starts with.
 
 
 class NpuoptError(Exception):
@@ -39,3 +43,15 @@ def unknown_name(kind: str, name: str, known: Iterable[str], see: str = "") -> I
     elif len(names) <= 20:
         message += f" Choose from: {', '.join(names) or '(none)'}."
     return InputError(message)
+
+
+def describe_failure(error: BaseException) -> str:
+    """The exception and the last line of the user's code that it passed through."""
+    package = str(Path(__file__).parent)
+    frames = [
+        frame
+        for frame in traceback.extract_tb(error.__traceback__)
+        if not frame.filename.startswith((package, "<")) and "site-packages" not in frame.filename
+    ]
+    where = f" at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
+    return f"{type(error).__name__}: {error}{where}"

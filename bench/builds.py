@@ -11,7 +11,7 @@ from npuopt.codegen import Compiler, Estimate, Request
 from npuopt.errors import InputError
 from npuopt.files import atomic
 from npuopt.frontend.source import Source
-from npuopt.targets import get_target
+from npuopt.targets import compiler_for, get_target
 from npuopt.verify.inputs import made_up_samples
 
 _TIMEOUT = 900  # Seconds.
@@ -66,7 +66,7 @@ class Builds:
         return Cost(**json.loads(record.read_text()))
 
     def _compile(self, model: Path, precision: str, log: Path) -> Cost:
-        self._compiler = self._compiler or Compiler(get_target(self.chip))
+        self._compiler = self._compiler or compiler_for(self.chip)
         try:
             # The time hardly depends on the scales, so one made-up sample is calibration enough.
             samples = [next(made_up_samples(Source(model).load().graph))[0]]

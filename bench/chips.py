@@ -15,7 +15,8 @@ import onnxruntime
 from corpus import MODELS
 
 import npuopt
-from npuopt.codegen import Compiler, Request
+from npuopt.codegen import Request
+from npuopt.targets import compiler_for
 
 HOURS = 7200.0
 
@@ -55,7 +56,7 @@ def main():
     parser.add_argument("--simulate", action="store_true")
     args = parser.parse_args()
     for chip in args.chips:
-        with Compiler(npuopt.get_target(chip)) as compiler:
+        with compiler_for(chip) as compiler:
             for name in args.models:
                 job = args.folder / f"{name}.onnx", MODELS[name], args.precision, args.simulate
                 print(chip, name, *outcome(compiler, *job), sep=" | ", flush=True)

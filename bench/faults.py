@@ -145,7 +145,7 @@ def search(options: argparse.Namespace) -> Iterator[tuple[tuple[str, str], Fate]
     work.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:
         rewrite = stack.enter_context(rewriter(options.release))
-        compiler_for = cache(lambda chip: stack.enter_context(Compiler(npuopt.get_target(chip))))
+        compiler_for = cache(lambda chip: stack.enter_context(compiler_for(chip)))
         for seed in range(options.first, options.stop):
             chip, precision = pair = PAIRS[_TURNS[seed % len(_TURNS)]]
             if chip not in options.chips or (options.own_scales and precision != "int8"):

@@ -30,7 +30,8 @@ import onnx
 from PIL import Image
 
 import npuopt
-from npuopt.codegen import Environment, Request, get_backend, write_build_folder
+from npuopt.codegen import Environment, Request, write_build_folder
+from npuopt.targets import get_backend
 from npuopt.verify.boxes import find_decoder, matches
 from npuopt.verify.runtime import open_session
 
@@ -150,7 +151,9 @@ def measure(name: str, chip: str, way: str, args: argparse.Namespace) -> dict[st
         if not simulates:
             return {"score": "not run"}
         request = Request("int8", data, subject.mean, subject.std)
-        write_build_folder(model, out.with_suffix(".build"), target, request)
+        write_build_folder(
+            model, out.with_suffix(".build"), target, get_backend(target.toolchain), request
+        )
     else:
         simulates &= not args.onnxruntime
         compiling = npuopt.CompileOptions("int8", simulate=False, keep_script=True)

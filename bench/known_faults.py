@@ -11,7 +11,7 @@ import sys
 from pathlib import Path
 
 import npuopt
-from npuopt.codegen import Compiler
+from npuopt.targets import compiler_for
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from fault_catalogue import FAULTS
@@ -22,7 +22,7 @@ def main() -> int:
     chip, *chosen = sys.argv[1:]
     faults = {k: v for k, v in FAULTS.items() if chip in v.chips and k in (chosen or FAULTS)}
     shown = 0
-    with Compiler(npuopt.get_target(chip)) as compiler:
+    with compiler_for(chip) as compiler:
         for name, fault in faults.items():
             before = simulated_error(compiler, fault, fault.as_exported())
             after = simulated_error(compiler, fault, npuopt.optimize(fault.model(), chip).model)

@@ -25,6 +25,7 @@ import npuopt
 from npuopt.codegen import Compiler, Request
 from npuopt.errors import NpuoptError
 from npuopt.files import atomic
+from npuopt.targets import compiler_for
 
 # The relative L2 error above which an output is wrong, and not just rounded.
 WRONG_ABOVE = {"fp32": 0.005, "fp16": 0.05, "int8": 0.5}
@@ -126,7 +127,7 @@ def run_chip(chip: str, models: list[Entry], flags: argparse.Namespace) -> Count
     target, counts = npuopt.get_target(chip), Counter()
     with ExitStack() as stack:
         can_compile = chip not in flags.only_legal
-        compiler = stack.enter_context(Compiler(target)) if can_compile else None
+        compiler = stack.enter_context(compiler_for(target)) if can_compile else None
         for entry in models:
             output = flags.work / f"{entry.path.stem}.{chip}.onnx"
             if reason := refusal_of(entry, chip, output):

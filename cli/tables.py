@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from ..passes.api import Pass
-from ..targets import BUILT_IN, Target
+from ..rewrite.rule import Pass
+from ..rewrite.target import Target
+from ..targets import BUILT_IN
 
 Table = tuple[list[str], list[list[str]]]
 

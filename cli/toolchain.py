@@ -26,15 +26,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from ..codegen import Environment
-    from ..codegen.backend import built_in
     from ..driver.plugins import load_extensions
     from ..driver.toolchains import backend_for, install_toolchain
+    from ..targets import BACKENDS
     from .console import make_console, say
 
     added, console = load_extensions(args.plugin), make_console()
     backends = list(dict.fromkeys(backend_for(name, added) for name in args.names))
     if args.action == "list":
-        for backend in backends or (*built_in(), *added.backends):
+        for backend in backends or (*BACKENDS, *added.backends):
             say(console, f"{backend.name:<9} {backend.title}: {_state(Environment(backend))}")
         return 0
     if not backends:

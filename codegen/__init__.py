@@ -1,8 +1,8 @@
 """The vendors' toolchains, each in a process and an environment of its own."""
 
-from .backend import Backend, get_backend
+from .backend import Backend
 from .compiler import Build, Compiler
-from .environments import Environment, locate
+from .environments import Environment
 from .estimate import Estimate, Layer
 from .folder import write_build_folder
 from .request import Request
@@ -15,7 +15,5 @@ __all__ = [
     "Estimate",
     "Layer",
     "Request",
-    "get_backend",
-    "locate",
     "write_build_folder",
 ]

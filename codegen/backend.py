@@ -2,26 +2,18 @@
 
 from __future__ import annotations
 
-import importlib
-import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import cache
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import Literal, NamedTuple
 
-from ..errors import InputError, unknown_name
+import onnx_ir as ir
 
-if TYPE_CHECKING:
-    import onnx_ir as ir
-
-    from ..targets import Target
-    from .estimate import Estimate
-    from .failures import Fault
-    from .interface import Interface
-    from .names import Origins
-    from .staging import Staged
-
+from .estimate import Estimate
+from .interface import Interface
+from .names import Origins
+from .staging import Staged
+from .toolchain import Toolchain
 
 # Runs a command in the vendor's environment, and raises SubprocessError if it fails.
 Shell = Callable[[list[str]], None]
@@ -29,11 +21,18 @@ Shell = Callable[[list[str]], None]
 Handover = Literal["pairs", "table"]
 
 
+class LoggedError(NamedTuple):
+    """What a log says went wrong. `where` tells apart faults that are worded alike."""
+
+    what: str
+    where: str = ""
+
+
 class CannotCombine(Exception):
     """Why one compiled file cannot serve several sizes."""
 
 
-class Backend(ABC):
+class Backend(Toolchain, ABC):
     """A vendor's toolchain: how to get it, what to give it, and how to read what it says.
 
     Beside the subclass's file lie `build.py`, which builds a folder under the vendor's Python
@@ -41,43 +40,11 @@ class Backend(ABC):
     a bundle's runner.
     """
 
-    name: str  # What a target's `toolchain` says.
-    title: str
-    suffix: str  # Of the compiled file.
-    version: str = ""
-    python: str | None = None  # The version that we install it on. None if it is in no registry.
-    source = "its maker"  # Where to get one that is in no registry.
-    platforms: tuple[str, ...] = ()  # The chips that it builds for, by its own names.
-    odd_characters = r"^-|[^\w./:-]"  # What its tables and scripts cannot carry in a name.
-    takes_quantised_graph = False  # With Q/DQ pairs round float layers.
-    takes_integer_layers = False  # Such as QLinearConv.
-    takes_ranges = False  # Whether trained ranges spare it calibration.
-    calibration_methods: tuple[str, ...] = ()  # By its own names.
-    normalizes_images = False  # Whether its runtime applies mean and std to NCHW images.
-    simulated_samples = 2
-    chip_suffixes: Mapping[str, str] = {}  # For the chips whose compiled file has another suffix.
-    own_options: Mapping[str, str] = {}  # The vendor's that npuopt sets, each with our flag for it.
-    refusal = ""  # What its simulator logs when the runtime would not load the file.
-
-    @property
-    def folder(self) -> Path:
-        """Where its script and its pins are."""
-        return Path(inspect.getfile(type(self))).parent
-
-    def platform(self, target: Target) -> str:
-        """The vendor's name for the chip: the target's own if it is one."""
-        name = target.name.lower()
-        return name if name in self.platforms else target.platform or name
-
-    def suffix_for(self, target: Target) -> str:
-        """The suffix of the compiled file for this chip."""
-        return self.chip_suffixes.get(self.platform(target), self.suffix)
-
     def ways_to_quantise(self, graph: ir.Graph) -> Sequence[Handover]:
         """How to hand it the scales of this float graph. The next is tried if a build fails."""
         return ["pairs" if self.takes_quantised_graph else "table"]
 
-    def finish_install(self, home: Path) -> None:  # noqa: B027 - most need nothing.
+    def finish_install(self, home: Path) -> None:
         """Mend the environment that the pins were just installed in."""
 
     @abstractmethod
@@ -99,27 +66,10 @@ class Backend(ABC):
         """
         raise CannotCombine(f"{self.title} cannot put several in one")
 
-    def read_crash(self, log: str) -> Fault | None:
+    def read_crash(self, log: str) -> LoggedError | None:
         """Why a build failed, where the vendor has a way of its own to say so."""
         return None
 
-    def logged_error(self, log: str) -> Fault | None:
+    def logged_error(self, log: str) -> LoggedError | None:
         """An error that the toolchain logs and then carries on from, which fails the build."""
         return None
-
-
-@cache
-def built_in() -> tuple[Backend, ...]:
-    """The `BACKEND` of each vendor's folder."""
-    scripts = sorted(Path(__file__).parent.glob("*/build.py"))
-    return tuple(importlib.import_module(f".{x.parent.name}", __package__).BACKEND for x in scripts)
-
-
-def get_backend(name: str, extra: Iterable[Backend] = ()) -> Backend:
-    """The backend of this name, in any letter case."""
-    known = {backend.name.lower(): backend for backend in (*built_in(), *extra)}
-    if not name:
-        raise InputError("The target names no toolchain, so it cannot be compiled for. Name one.")
-    if name.lower() not in known:
-        raise unknown_name("toolchain", name, known)
-    return known[name.lower()]

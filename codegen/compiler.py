@@ -12,8 +12,8 @@ import numpy as np
 from ..files import atomic
 from ..frontend.normalization import Array
 from ..irgraph.names import all_values
-from ..targets.target import Target
-from .backend import Backend, get_backend
+from ..rewrite.target import Target
+from .backend import Backend
 from .environments import Environment
 from .estimate import Estimate
 from .failures import Failure, clean, describe, explain
@@ -44,17 +44,15 @@ class Build:
 
 
 class Compiler:
-    """A target's vendor compiler, kept warm: `with Compiler(target) as c: c.build(...)`.
+    """A target's vendor compiler, kept warm: `with Compiler(...) as c: c.build(...)`.
 
     A missing toolchain is a ToolchainError and a bad request an InputError. Whatever the vendor's
     code does with a model is a `Build`. One build runs at a time.
     """
 
-    def __init__(
-        self, target: Target, backend: Backend | None = None, *, python: Path | None = None
-    ) -> None:
+    def __init__(self, target: Target, backend: Backend, *, python: Path | None = None) -> None:
         self.target = target
-        self.backend = backend or get_backend(target.toolchain)
+        self.backend = backend
         self._artifact = "model" + self.backend.suffix_for(target)
         self._python = python or Environment(self.backend).require()
         self._scratch = tempfile.TemporaryDirectory(prefix="npuopt-", ignore_cleanup_errors=True)

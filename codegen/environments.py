@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..errors import ToolchainError
-from .backend import Backend, get_backend
+from .backend import Backend
 
 _MARKER = "npuopt-ready.json"
 _MARKER_VERSION = 1
@@ -93,8 +93,3 @@ def cache_folder() -> Path:
     if chosen := os.environ.get("NPUOPT_CACHE"):
         return Path(chosen).expanduser().absolute()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "npuopt"
-
-
-def locate(name: str) -> Path | None:
-    """The Python that runs a built-in toolchain, if there is one."""
-    return Environment(get_backend(name)).locate()

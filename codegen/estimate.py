@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import ClassVar
 
-from ..targets.cost import CostModel
-from ..targets.cost.rockchip import RockchipCost
-from ..targets.cost.rockchip_table import Row, row_time
+from ..rewrite.cost import CostModel
 
 
 @dataclass(frozen=True)
@@ -27,20 +26,18 @@ class Layer:
 
 @dataclass(frozen=True)
 class Estimate:
-    """A compiler's estimate. It omits CPU layers, and RKNN's counts only Conv and MatMul."""
+    """A compiler's estimate. It omits CPU layers, and may count only some kinds of layer."""
 
     total: int
     traffic_kb: float
     layers: tuple[Layer, ...]
-    milliseconds: float | None = None  # TPU-MLIR converts its cycles. RKNN does not.
+    milliseconds: float | None = None  # If the compiler converts its cycles.
     dynamic_layers: tuple[Layer, ...] = ()  # Shaped at run time, so missing from the total.
     unit: str = "cycles"
-    rows: tuple[Row, ...] = ()  # RKNN's table, from which a board's time can be predicted.
+    prices_cpu_layers: ClassVar[bool] = False  # Whether `microseconds` counts them.
 
     def microseconds(self, chip: CostModel) -> float | None:
-        """The time of one inference, by the compiler's word or by the chip's rates."""
-        if self.rows and isinstance(chip, RockchipCost):
-            return sum(row_time(row, chip) for row in self.rows)
+        """The time of one inference, if it can be told."""
         return None if self.milliseconds is None else 1000 * self.milliseconds
 
     @property

@@ -6,21 +6,13 @@ import re
 import signal
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
 
-from .backend import Backend
+from .backend import Backend, LoggedError
 
 _LONGEST = 240
 _ESCAPES = re.compile(r"\x1b\[[0-9;]*[A-Za-z]|[\x00-\x08\x0b-\x1f]")
 # Frames that only pass an error on, and so do not say where it arose.
 _RELAYS = re.compile(r"rknn_log|IRGraph\.|^<|^_os_system|^_run_|NoneAndRaise")
-
-
-class Fault(NamedTuple):
-    """What a log says went wrong. `where` tells apart faults that are worded alike."""
-
-    what: str
-    where: str = ""
 
 
 @dataclass(frozen=True)
@@ -35,7 +27,7 @@ def clean(log: str) -> str:
     return _ESCAPES.sub("", "\n".join(line.rpartition("\r")[2] for line in lines))
 
 
-def explain(log: str, status: int, backend: Backend) -> Fault:
+def explain(log: str, status: int, backend: Backend) -> LoggedError:
     """Why a step failed, given its part of the log."""
     # Of several commands, only the last one failed.
     log = re.split(r"^(?:\$ |\[Success\]: ).*", log, flags=re.MULTILINE)[-1]
@@ -43,7 +35,7 @@ def explain(log: str, status: int, backend: Backend) -> Fault:
     return found or backend.logged_error(log) or _last_resort(log, status)
 
 
-def describe(fault: Fault, stage: str, names: Iterable[str]) -> Failure:
+def describe(fault: LoggedError, stage: str, names: Iterable[str]) -> Failure:
     """The fault in one line, and its signature. `names` are the model's."""
     what, where = fault
     what = " ".join(what.split())
@@ -69,16 +61,16 @@ def find(pattern: str, log: str) -> re.Match[str] | None:
     return re.search(pattern, log, re.MULTILINE)
 
 
-def _abort(log: str) -> Fault | None:
+def _abort(log: str) -> LoggedError | None:
     """What C and C++ print as they die."""
     if found := find(r"(?:\S*/)?([\w.]+:\d+): .*(Assertion .* failed)", log):
-        return Fault(found[2], found[1])
+        return LoggedError(found[2], found[1])
     if found := find(r"^.*(?:\bASSERT(?:_FS)?\b|LLVM ERROR|what\(\):).*", log):
-        return Fault(re.sub(r"\S*/(?=\w+\.c)", "", found[0]))
+        return LoggedError(re.sub(r"\S*/(?=\w+\.c)", "", found[0]))
     return None
 
 
-def _exception(log: str) -> Fault | None:
+def _exception(log: str) -> LoggedError | None:
     """The last Python exception, and the function that raised it."""
     pattern = r"^(?:E \w+: )?([\w.]*(?:Error|Exception|Fail|InvalidGraph|InvalidArgument)\b.*)"
     raised = [m for m in re.finditer(pattern, log, re.MULTILINE) if "Traceback (most" not in m[1]]
@@ -91,17 +83,17 @@ def _exception(log: str) -> Fault | None:
     if ":" not in what:  # A bare assertion: its line of source is all there is.
         what += ": " + trace.strip().rpartition("\n")[2]
     if rule := find(r"^Rule: (\w+)", log):
-        return Fault(what, f"the rule {rule[1]}")
-    return Fault(what, frames[-1].rpartition(".")[2] if frames else "")
+        return LoggedError(what, f"the rule {rule[1]}")
+    return LoggedError(what, frames[-1].rpartition(".")[2] if frames else "")
 
 
-def _last_resort(log: str, status: int) -> Fault:
+def _last_resort(log: str, status: int) -> LoggedError:
     if said := find(r"^build\.py: (.*)", log):
-        return Fault(said[1])
+        return LoggedError(said[1])
     steps = re.findall(r">>>>>> start: (\S+)", log)
     where = steps[-1] if steps else ""
     if status == -signal.SIGKILL:
-        return Fault("it was killed, perhaps for want of memory", where)
+        return LoggedError("it was killed, perhaps for want of memory", where)
     if status < 0:
-        return Fault(signal.strsignal(-status) or f"signal {-status}", where)
-    return Fault(f"it ended with status {status}", where)
+        return LoggedError(signal.strsignal(-status) or f"signal {-status}", where)
+    return LoggedError(f"it ended with status {status}", where)

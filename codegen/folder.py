@@ -15,8 +15,8 @@ import onnx_ir as ir
 from ..files import staging
 from ..irgraph.kinds import QUANTISERS
 from ..irgraph.store import INLINE_LIMIT, to_proto_as_read, weight_bytes
-from ..targets.target import Target
-from .backend import Backend, get_backend
+from ..rewrite.target import Target
+from .backend import Backend
 from .earlier import publish_folder, require_replaceable
 from .request import (
     INTEGERS,
@@ -36,8 +36,8 @@ def write_build_folder(
     model: ModelSource,
     folder: Path,
     target: Target,
+    backend: Backend,
     request: Request | None = None,
-    backend: Backend | None = None,
 ) -> list[str]:
     """Write a folder in which `python build.py` repeats a build, and return notes for the user.
 
@@ -45,7 +45,7 @@ def write_build_folder(
     """
     require_replaceable(folder)
     with staging(folder) as drafts:
-        draft, backend = drafts / folder.name, backend or get_backend(target.toolchain)
+        draft = drafts / folder.name
         staged = fill(model, draft, target, request or Request(), backend)
         return [*staged.notes, *publish_folder(draft, folder)]
 

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from ..errors import InputError, ToolchainError
-from ..targets import Target
+from ..rewrite.target import Target
 from .backend import Backend
 from .environments import Environment
 from .trial import try_toolchain

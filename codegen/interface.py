@@ -4,10 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from .staging import Port, Staged
+from .staging import Port, Staged
 
 _CHANNELS_LAST = (0, 2, 3, 1)
 

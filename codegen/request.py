@@ -13,8 +13,8 @@ from ..errors import InputError, unknown_name
 from ..frontend.normalization import Sample
 from ..irgraph.kinds import QUANTISERS
 from ..irgraph.query import is_constant, operand, producer
-from ..targets.target import Target
-from .backend import Backend
+from ..rewrite.target import Target
+from .toolchain import Toolchain
 
 PRECISIONS = ("fp32", "fp16", "bf16", "int16", "int8")
 INTEGERS = ("int16", "int8")
@@ -56,13 +56,13 @@ def has_only_integer_weights(graph: ir.Graph) -> bool:
     return bool(sources) and all(map(is_stored, sources))
 
 
-def takes_as_quantised(backend: Backend, op_types: Iterable[str]) -> bool:
+def takes_as_quantised(backend: Toolchain, op_types: Iterable[str]) -> bool:
     """Whether the toolchain reads the style of a quantised graph that has these operators."""
     has_layers = any("QLinear" in op_type for op_type in op_types)
     return backend.takes_integer_layers if has_layers else backend.takes_quantised_graph
 
 
-def require_possible(target: Target, backend: Backend, request: Request) -> None:
+def require_possible(target: Target, backend: Toolchain, request: Request) -> None:
     """Refuse the settings of a build that the chip does not have. Its precision must be set."""
     if request.cores is not None and not 1 <= request.cores <= target.cores:
         has = "one core" if target.cores == 1 else f"1 to {target.cores} cores"
@@ -84,7 +84,7 @@ def require_possible(target: Target, backend: Backend, request: Request) -> None
 
 def choose_precision(
     target: Target,
-    backend: Backend,
+    backend: Toolchain,
     asked: str | None,
     *,
     have_data: bool,

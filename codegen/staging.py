@@ -21,9 +21,9 @@ from ..irgraph.edit import Splicer
 from ..irgraph.inline import constant_of
 from ..irgraph.names import all_values
 from ..irgraph.query import operand, producer, static_shape, use_count
-from .backend import Backend
 from .names import Namer, Origins
 from .request import Request
+from .toolchain import Toolchain
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,7 @@ class Staged:
         return {port.name: np.asarray(known[port.source]) for port in self.all_outputs}
 
 
-def stage(model: ir.Model, backend: Backend, request: Request, *, calibrates: bool) -> Staged:
+def stage(model: ir.Model, backend: Toolchain, request: Request, *, calibrates: bool) -> Staged:
     """Edit `model` in place."""
     graph, new = model.graph, Splicer(model)
     ports = [Port.of(value, value) for value in graph.inputs]
@@ -169,7 +169,7 @@ def _settle_inputs(staged: Staged) -> None:
             staged.inputs.append(Port.of(value, value))
 
 
-def _tame_names(staged: Staged, backend: Backend, labels: Mapping[ir.Node, str]) -> None:
+def _tame_names(staged: Staged, backend: Toolchain, labels: Mapping[ir.Node, str]) -> None:
     graph = staged.model.graph
     values = list(all_values(graph))
     namer = Namer([*(str(x.name) for x in values), *labels.values()], backend.odd_characters)

@@ -8,7 +8,7 @@ import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
 from ..errors import ToolchainError
-from ..targets import Target
+from ..rewrite.target import Target
 from .backend import Backend
 from .compiler import Compiler
 from .request import Request

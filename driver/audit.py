@@ -11,12 +11,13 @@ from ..frontend.source import ModelLike
 from ..irgraph import facts
 from ..irgraph.names import origin
 from ..irgraph.regions import Region
-from ..passes.api import Pass, Rule
+from ..passes.limits.tensors import static_shapes
 from ..passes.opset import PASS as CONVERT_OPSET
 from ..report.data import Problem
-from ..targets import Target
+from ..rewrite.ledger import problem
+from ..rewrite.rule import Pass, Rule
+from ..rewrite.target import Target
 from .host.fit import advise_on_cuts
-from .ledger import problem
 from .options import Options
 from .plan import make_plan
 from .run import started
@@ -40,7 +41,7 @@ def check(model: ModelLike, target: str | Target, **options: Any) -> list[Proble
         violations = chip.violations(node)
         is_users = node not in facts.LINEAGE
         for violation in violations:
-            if is_users and violation.constraint != "static_shapes":
+            if is_users and violation.constraint != static_shapes.name:
                 found.setdefault((origin(node), violation.constraint), problem(node, violation))
         return [(origin(node), violation.constraint) for violation in violations]
 

@@ -15,16 +15,17 @@ from ..frontend.normalization import normalizations
 from ..frontend.source import ModelLike, Source
 from ..irgraph.names import origin
 from ..irgraph.regions import Region
-from ..passes.api import Pass, Rule, Stage
+from ..passes.simplify.precision import require_no_float64
 from ..quantize.dequantize import per_channel_scales
 from ..quantize.ranges import Ranges, attach_ranges
 from ..report.data import PassReport, Report, Rewrite, WholeCheck
+from ..rewrite.ledger import outline
+from ..rewrite.loop import Rewriter, Stop
+from ..rewrite.rule import Pass, Rule, Stage
 from ..verify.models import Runnable
 from .baseline import Baseline, checked_samples, input_specs, original_of, user_data
-from .ledger import outline
 from .options import Options
 from .plan import SIMPLIFIER, Plan
-from .rewriter import Rewriter, Stop
 from .stages import is_quantised, rewrite, wanted_opset
 from .timing import times_of
 
@@ -96,6 +97,7 @@ class Job:
             options.bounds,
             options.progress,
             observer=observer,
+            require_progress=require_no_float64,
         )
 
     def rewrite(self, plan: Plan, observer: Observer | None = None) -> Draft:

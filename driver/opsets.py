@@ -12,10 +12,10 @@ from ..irgraph.query import Declined
 from ..irgraph.regions import number_nodes
 from ..irgraph.schemas import opset_of
 from ..irgraph.store import ir_version_for
-from ..passes.api import Builder
 from ..passes.opset import PASS
 from ..passes.opset.respell import is_spelled_alike, respell
-from .rewriter import Rewriter
+from ..rewrite.loop import Rewriter
+from ..rewrite.rule import Builder
 
 
 def _obstacles(rewriter: Rewriter, opset: int) -> dict[ir.Node, str]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
@@ -12,13 +12,14 @@ from typing import Any
 from ..codegen.request import DEFAULT_TIMEOUT
 from ..errors import InputError
 from ..frontend.arguments import parse_input_shape
-from ..frontend.bounds import Bounds
 from ..frontend.images import Preparation
 from ..frontend.interface import GivenShapes
 from ..frontend.normalization import check_statistics
 from ..frontend.pytorch import TorchOptions
 from ..frontend.source import ModelLike, Source, as_onnx
-from ..passes.api import Pass, Rule
+from ..rewrite.bounds import Bounds
+from ..rewrite.progress import Progress, silent
+from ..rewrite.rule import Pass, Rule
 from ..verify.recognise import require_task
 from ..verify.tasks import Scorer
 from .budget import DEFAULT_BUDGET
@@ -29,15 +30,9 @@ class _Default(float):
 
 
 PathLike = str | os.PathLike[str]
-# Told what is being done, and how far it has come (0 to 1) where that is known.
-Progress = Callable[[str, float | None], None]
 DEFAULT_MIN_COSINE = _Default(0.9)  # TPU-MLIR's own default for INT8.
 OWN_CALIBRATION = "npuopt"
 BOUND_NAMES = tuple(each.name for each in fields(Bounds))
-
-
-def silent(step: str, fraction: float | None) -> None:
-    """The progress of a caller who does not watch."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -13,13 +13,13 @@ from ..irgraph.names import all_values, origin
 from ..irgraph.query import Array, is_constant, readers
 from ..passes.board import RESCALE_OVERFLOW
 from ..passes.board.overflow import FP16_MAX, overflows
+from ..rewrite.ledger import outline
+from ..rewrite.loop import Rewriter
 from ..verify.inputs import Sample
 from ..verify.probes import Trace
 from ..verify.runtime import CannotRun
 from .chain import Part
 from .feeds import feeds_of
-from .ledger import outline
-from .rewriter import Rewriter
 from .run import Run
 from .stages import is_quantised
 

@@ -174,7 +174,7 @@ class PartBuild:
         run, backend, result = self.run, self.backend, self.result
         notes, target = [], run.plan.target
         if wants_folder(run):
-            notes = write_build_folder(self.source, self.folder, target, self.request, backend)
+            notes = write_build_folder(self.source, self.folder, target, backend, self.request)
             result.build_folder = self._draft(self.folder)
         doing = "Compiling and simulating" if self.request.feeds else "Compiling"
         try:

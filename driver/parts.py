@@ -6,9 +6,9 @@ from collections.abc import Collection, Iterable, Sequence
 
 import onnx_ir as ir
 
-from ..irgraph import facts
 from ..irgraph.query import is_constant, is_random, reads
 from ..irgraph.regions import ancestors
+from ..irgraph.shapes import SOURCE
 
 
 def live_nodes(graph: ir.Graph, also: Collection[ir.Node] = ()) -> list[ir.Node]:
@@ -69,7 +69,7 @@ class Parts:
             metadata_props=dict(model.graph.metadata_props),
         ).clone()
         for value in (*graph.inputs, *(value for node in graph for value in node.outputs)):
-            facts.SOURCE.forget(value)  # What came from constants may be an input now.
+            SOURCE.forget(value)  # What came from constants may be an input now.
         for domain in set(graph.opset_imports) - {"", *(n.domain for n in graph.all_nodes())}:
             del graph.opset_imports[domain]
         return ir.Model(

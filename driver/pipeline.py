@@ -16,10 +16,11 @@ from ..errors import InputError
 from ..files import publish, require_writable, staging
 from ..frontend.source import ModelLike
 from ..irgraph.store import to_proto
-from ..passes.api import Pass, Rule
 from ..quantize.ranges import Ranges, collect_ranges
 from ..report.data import Report
-from ..targets import Target
+from ..rewrite.progress import silent
+from ..rewrite.rule import Pass, Rule
+from ..rewrite.target import Target
 from .budget import DEFAULT_BUDGET
 from .bundling import settle_bundle
 from .chain import MAIN, Part
@@ -30,7 +31,6 @@ from .options import (
     PathLike,
     QuantizeOptions,
     require_sound,
-    silent,
     with_one_normalization,
 )
 from .plan import make_plan

@@ -5,15 +5,15 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from ..codegen import Backend, get_backend
+from ..codegen import Backend
 from ..errors import InputError, unknown_name
 from ..passes import opset
-from ..passes.api import Pass
-from ..passes.catalog import FORMER_RULES, PASSES
+from ..passes.catalog import PASSES
 from ..passes.simplify import NARROW_FLOAT64
-from ..targets import Target, get_target
-from ..targets.constraint import DEFINED
-from ..targets.target import CPU_OPERATOR, OPERATOR
+from ..rewrite.constraint import DEFINED
+from ..rewrite.rule import Pass
+from ..rewrite.target import CPU_OPERATOR, OPERATOR, Target
+from ..targets import get_backend, get_target
 from .options import BOUND_NAMES, Options
 from .plugins import load_extensions
 
@@ -55,8 +55,6 @@ def make_plan(target: str | Target, options: Options) -> Plan:
     pass_names = [_key(each.name) for each in known]
     rule_names = [_key(rule.name) for each in known for rule in each.rules]
     skip, enable = {_key(name) for name in options.skip}, {_key(name) for name in options.enable}
-    heirs = {_key(former): _key(heir) for former, heir in FORMER_RULES.items()}
-    skip = {heirs.get(name, name) for name in skip}
     for name in sorted(skip - {SIMPLIFIER, *pass_names, *rule_names} | enable - set(pass_names)):
         raise unknown_name("pass", name, pass_names, "npuopt passes")
     for name in sorted(skip & enable):

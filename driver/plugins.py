@@ -5,7 +5,6 @@ from __future__ import annotations
 import importlib
 import importlib.util
 import sys
-import traceback
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -13,16 +12,16 @@ from types import ModuleType
 from typing import Any
 
 from ..codegen import Backend
-from ..errors import InputError, NpuoptError
+from ..errors import PACKAGE, InputError, NpuoptError, describe_failure
 from ..irgraph.query import Declined
-from ..passes.api import Pass, Rule
 from ..passes.catalog import PASSES
-from ..targets import BUILT_IN, Target
-from ..targets.constraint import Limit
+from ..rewrite.constraint import Limit
+from ..rewrite.rule import Pass, Rule
+from ..rewrite.target import Target
+from ..targets import BUILT_IN
 from .options import PathLike
 
 _KINDS = (Rule, Pass, Target, Backend)
-PACKAGE = __name__.partition(".")[0] + "."
 
 
 @dataclass
@@ -70,18 +69,6 @@ def _guarded(limit: Limit) -> Limit:
             raise InputError(f"The constraint {limit.name} failed: {cause}. Mend it.") from None
 
     return replace(limit, constraint=replace(limit.constraint, test=guarded))
-
-
-def describe_failure(error: BaseException) -> str:
-    """The exception and the last line of the user's code that it passed through."""
-    package = str(Path(__file__).parents[1])
-    frames = [
-        frame
-        for frame in traceback.extract_tb(error.__traceback__)
-        if not frame.filename.startswith((package, "<")) and "site-packages" not in frame.filename
-    ]
-    where = f" at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
-    return f"{type(error).__name__}: {error}{where}"
 
 
 def _import(plugin: str) -> ModuleType:

@@ -12,11 +12,11 @@ from pathlib import Path
 import onnx
 from google.protobuf.message import DecodeError
 
-from ..codegen.backend import built_in
 from ..codegen.earlier import publish_folder
 from ..files import publish, require_writable
 from ..irgraph.store import save
 from ..quantize.ranges import collect_ranges, write_ranges
+from ..targets import BACKENDS
 from .chain import Chain, Part
 from .host.split import PART_MARK
 from .run import Run
@@ -72,8 +72,8 @@ def _left_behind(run: Run, output: Path, fresh: Sequence[Path]) -> list[str]:
         ".int8.onnx",
         ".ranges.json",
         ".build",
-        *(x.suffix for x in (*built_in(), *run.plan.backends)),
-        *(end for x in built_in() for end in x.chip_suffixes.values()),
+        *(x.suffix for x in (*BACKENDS, *run.plan.backends)),
+        *(end for x in BACKENDS for end in x.chip_suffixes.values()),
     }
     paths = [part.path(output).with_suffix(end) for part in run.parts for end in sorted(ends)]
     return [

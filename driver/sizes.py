@@ -17,7 +17,7 @@ from ..codegen.earlier import publish_folder
 from ..errors import InputError
 from ..files import scratch_folder, staging
 from ..frontend.source import ModelLike
-from ..targets import Target
+from ..rewrite.target import Target
 from .bundling import size_name
 from .options import CompileOptions, Options, PathLike
 from .pipeline import Result, optimize

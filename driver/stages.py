@@ -12,15 +12,16 @@ from ..irgraph.kinds import QUANTISERS
 from ..irgraph.names import free_numbered_names, make_names_plain, origin
 from ..irgraph.query import static_shape
 from ..irgraph.store import share_equal_constants
-from ..passes.api import Stage
+from ..passes.limits.tensors import static_shapes
 from ..quantize.ranges import collect_ranges
 from ..report.data import Problem
-from ..targets import Target
-from ..targets.constraint import Severity, Violation
-from .ledger import problem
+from ..rewrite.constraint import Severity, Violation
+from ..rewrite.ledger import problem
+from ..rewrite.loop import Rewriter
+from ..rewrite.rule import Stage
+from ..rewrite.target import Target
 from .opsets import settle_opset
 from .plan import Plan
-from .rewriter import Rewriter
 from .timing import predict
 
 _STEPS = {
@@ -104,7 +105,7 @@ def _problems(
         for violation in found:
             reason = f"{violation.reason} ({'; '.join(left[:2])})" if left else violation.reason
             problems.append(problem(node, replace(violation, reason=reason)))
-    if not any(each.blocks for each in problems) and target.has("static_shapes"):
+    if not any(each.blocks for each in problems) and target.has(static_shapes):
         problems += _unknown_shapes(model.graph)
     return list(dict.fromkeys(problems))
 
@@ -123,5 +124,5 @@ def _unknown_shapes(graph: ir.Graph) -> list[Problem]:
         if static_shape(value) is None and (node := value.producer()) is not None:
             reason = f"the shape of the output {value.name} is not fixed"
             advice = "Run it on the host."
-            return [problem(node, Violation("static_shapes", Severity.REFUSED, reason, advice))]
+            return [problem(node, Violation(static_shapes.name, Severity.REFUSED, reason, advice))]
     return []

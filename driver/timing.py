@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from ..passes.speed.costs import precisions
 from ..report.data import PredictedTime
-from ..targets import Target
+from ..rewrite.target import Target
 
 
 def predict(graphs: Sequence[ir.Graph], target: Target) -> dict[str, float]:

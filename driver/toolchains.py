@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from ..codegen import Backend, get_backend
+from ..codegen import Backend
 from ..codegen.install import install
 from ..errors import InputError
-from ..targets import BUILT_IN, get_target
+from ..targets import BUILT_IN, get_backend, get_target
 from .options import PathLike
 from .plugins import Extensions, load_extensions
 

@@ -13,11 +13,11 @@ from ..codegen import Compiler, Estimate, Request
 from ..codegen.request import DEFAULT_TIMEOUT
 from ..errors import CheckError, NpuoptError
 from ..irgraph.store import to_proto
-from ..passes.api import Pass
 from ..passes.catalog import PASSES
 from ..passes.simplify import NARROW_FLOAT64
 from ..quantize.ranges import collect_ranges
-from ..targets.cost import CostModel
+from ..rewrite.cost import CostModel
+from ..rewrite.rule import Pass
 from .budget import Budget, OutOfTime
 from .chain import reaching
 from .host.fit import rewrite_model, split_model
@@ -50,7 +50,7 @@ class _Best:
 
 def objection(new: Estimate, best: Estimate, chip: CostModel) -> str | None:
     """Why `new` is no improvement on `best`, or None if it is one."""
-    if not new.rows and len(new.cpu_layers) > len(best.cpu_layers):
+    if not new.prices_cpu_layers and len(new.cpu_layers) > len(best.cpu_layers):
         return "more layers on the CPU, which the estimate omits"
     if len(new.dynamic_layers) > len(best.dynamic_layers):
         return "more layers that the estimate omits"

@@ -19,8 +19,8 @@ from ..irgraph.inline import constant_of
 from ..irgraph.names import make_names_unique
 from ..irgraph.query import is_op
 from ..irgraph.schemas import signature_of
+from ..rewrite.bounds import Bounds
 from . import validation
-from .bounds import Bounds
 
 _AGAIN = "Export the model again."
 

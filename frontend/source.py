@@ -16,8 +16,8 @@ from ..irgraph.edit import Editor
 from ..irgraph.names import origin
 from ..irgraph.query import Array
 from ..irgraph.shapes import refresh
+from ..rewrite.bounds import Bounds
 from . import interface
-from .bounds import Bounds
 from .onnx_file import read_onnx
 from .pytorch import TorchOptions, convert
 from .sniff import Kind, identify

@@ -12,8 +12,8 @@ import onnx_ir as ir
 
 from ..errors import InputError
 from ..irgraph.query import operands, reads, subgraphs
+from ..rewrite.bounds import Bounds
 from ..verify.runtime import newest_opset
-from .bounds import Bounds
 
 OLDEST_OPSET = 7
 _ALWAYS_KNOWN = 21  # Every onnxruntime that we allow runs this opset.

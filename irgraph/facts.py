@@ -1,17 +1,15 @@
-"""Everything that is noted on a node or a value beside what ONNX stores: one typed table."""
+"""What is noted on a node or a value beside what ONNX stores: one typed table.
+
+A column whose type is another file's own is declared in that file.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Set
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import onnx_ir as ir
-
-if TYPE_CHECKING:
-    from .intervals import Interval
-    from .query import Array
-    from .shapes import Source
-    from .views import Window
+from numpy.typing import NDArray
 
 Owner = TypeVar("Owner", ir.Node, ir.Value)
 T = TypeVar("T")
@@ -50,8 +48,6 @@ PLACE: Fact[ir.Node, tuple[int, ...]] = Fact(())
 LINEAGE: Fact[ir.Node, tuple[int, tuple[str, ...]]] = Fact((0, ()))
 # The rules that are not to be tried on it again.
 REJECTED: Fact[ir.Node, Set[str]] = Fact(frozenset())
-# A Conv's window, groups, input channels and output channels.
-GEOMETRY: Fact[ir.Node, tuple[Window, int, int, int] | None] = Fact(None)
 # Where each input of a Concat starts on its axis, and where the last one ends.
 PART_STARTS: Fact[ir.Node, tuple[int, ...]] = Fact(())
 # A Cast that only gives a widened node's result its old type.
@@ -65,22 +61,18 @@ CANNOT_RUN: Fact[ir.Node, str] = Fact("")
 # What it was made of when the rewriter last saw it.
 FINGERPRINT: Fact[ir.Node, tuple[object, ...]] = Fact(())
 
-# What it is computed from; None for the model's inputs.
-SOURCE: Fact[ir.Value, Source | None] = Fact(None)
 # The shape that the user's file gave for an output.
 DECLARED_SHAPE: Fact[ir.Value, ir.Shape | None] = Fact(None)
 # The `quantize.ranges.Range` that training gave it.
 TRAINED_RANGE: Fact[ir.Value, Any] = Fact(None)
 # What a small tensor holds for the first sample.
-SAMPLE: Fact[ir.Value, Array | None] = Fact(None)
+SAMPLE: Fact[ir.Value, NDArray[Any] | None] = Fact(None)
 # Some of what it holds for the first of the user's own samples.
-EXCERPT: Fact[ir.Value, Array | None] = Fact(None)
+EXCERPT: Fact[ir.Value, NDArray[Any] | None] = Fact(None)
 # Its shape, type and stored tensor when the rewriter last saw it.
 CLAIMS: Fact[ir.Value, tuple[object, ...] | None] = Fact(None)
 # The largest magnitude that the user's samples gave it, if that is past FP16's range.
 PEAK: Fact[ir.Value, float] = Fact(0.0)
-# The numbers that it can hold.
-INTERVAL: Fact[ir.Value, Interval | None] = Fact(None)
 # A step function reads it, or reads something computed from it.
 FEEDS_STEP: Fact[ir.Value, bool] = Fact(False)
 

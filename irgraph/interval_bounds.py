@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, replace
+from enum import IntEnum
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from .kinds import MOVES, SELECTS, operators
 from .query import argument, is_op, optional_operand, scalar, shape
-
-if TYPE_CHECKING:
-    from .intervals import Interval
 
 _FIXED_BOUNDS = {
     **dict.fromkeys(operators("Sigmoid HardSigmoid Softmax Hardmax"), (0.0, 1.0)),
@@ -32,6 +30,46 @@ _RISING: dict[str, Callable[[float], float]] = {
     "Sqrt": lambda x: np.sqrt(max(x, 0.0)),
     "Log": lambda x: np.log(max(x, 0.0)),
 }
+
+
+class Holds(IntEnum):
+    """The worst that a tensor may hold when the model's inputs are finite, or are masks."""
+
+    FINITE = 0
+    INFINITIES = 1
+    NAN = 2
+
+
+@dataclass(frozen=True)
+class Interval:
+    """What is known of every element of a tensor."""
+
+    low: float = -math.inf
+    high: float = math.inf
+    holds: Holds = Holds.FINITE  # The bounds say nothing of NaN.
+    is_whole: bool = False
+    is_masked: bool = False  # A mask's huge or infinite numbers can reach it.
+    # It comes from learned weights or a transcendental function. Its last digits then differ
+    # between runtimes, so no model can count on its hitting a threshold exactly.
+    is_blurred: bool = False
+
+    @property
+    def magnitude(self) -> float:
+        """The largest absolute value."""
+        return max(-self.low, self.high)
+
+    def fits(self, kind: np.dtype[Any]) -> bool:
+        """Whether these are whole numbers, each of which the type holds exactly."""
+        if kind.kind == "f":
+            return self.is_whole and self.magnitude <= 2 ** (np.finfo(kind).nmant + 1)
+        low, high = limits_of_type(kind)
+        return self.is_whole and low <= self.low and self.high <= high
+
+
+def limits_of_type(kind: np.dtype[Any]) -> tuple[float, float]:
+    if kind.kind in "iu":
+        return np.iinfo(kind).min, np.iinfo(kind).max
+    return (0, 1) if kind.kind == "b" else (-math.inf, math.inf)
 
 
 def _product(a: tuple[float, float], b: tuple[float, float]) -> tuple[float, float]:

@@ -8,15 +8,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from enum import IntEnum
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
 
 from . import facts
-from .interval_bounds import bounds_after, or_unbounded
+from .interval_bounds import Holds, Interval, bounds_after, limits_of_type, or_unbounded
 from .kinds import ABSORBING, MOVES, RECURRENT, SELECTS, STEPS, WEIGHTED, operators
 from .patterns import normalization_ending_at
 from .query import (
@@ -36,51 +34,19 @@ SENTINEL = 9e3
 INF = math.inf
 
 
-class Holds(IntEnum):
-    """The worst that a tensor may hold when the model's inputs are finite, or are masks."""
-
-    FINITE = 0
-    INFINITIES = 1
-    NAN = 2
-
-
-@dataclass(frozen=True)
-class Interval:
-    """What is known of every element of a tensor."""
-
-    low: float = -INF
-    high: float = INF
-    holds: Holds = Holds.FINITE  # The bounds say nothing of NaN.
-    is_whole: bool = False
-    is_masked: bool = False  # A mask's huge or infinite numbers can reach it.
-    # It comes from learned weights or a transcendental function. Its last digits then differ
-    # between runtimes, so no model can count on its hitting a threshold exactly.
-    is_blurred: bool = False
-
-    @property
-    def magnitude(self) -> float:
-        """The largest absolute value."""
-        return max(-self.low, self.high)
-
-    def fits(self, kind: np.dtype[Any]) -> bool:
-        """Whether these are whole numbers, each of which the type holds exactly."""
-        if kind.kind == "f":
-            return self.is_whole and self.magnitude <= 2 ** (np.finfo(kind).nmant + 1)
-        low, high = _limits(kind)
-        return self.is_whole and low <= self.low and self.high <= high
-
-
+# The numbers that it can hold.
+INTERVAL: facts.Fact[ir.Value, Interval | None] = facts.Fact(None)
 _BLURRED = Interval(is_blurred=True)  # A network that feeds a layer NaN or infinity is past saving.
 
 
 def interval(value: ir.Value) -> Interval:
     """What the tensor can hold. Answers are kept, so asking about a whole graph is linear."""
-    if (found := facts.INTERVAL[value]) is not None:
+    if (found := INTERVAL[value]) is not None:
         return found
-    for node in ancestors([value], lambda each: each in facts.INTERVAL or _is_from_layer(each)):
+    for node in ancestors([value], lambda each: each in INTERVAL or _is_from_layer(each)):
         for output in node.outputs:
-            if output not in facts.INTERVAL:
-                facts.INTERVAL[output] = _after(node, output)
+            if output not in INTERVAL:
+                INTERVAL[output] = _after(node, output)
     return _known(value)
 
 
@@ -91,10 +57,10 @@ def holds(value: ir.Value) -> Holds:
 
 def hand_on(old: ir.Value, new: ir.Value, readers: Sequence[ir.Node]) -> None:
     """`new` has replaced `old` as an input of the readers, so what is known of either holds."""
-    if (before := facts.INTERVAL[old]) is None:
+    if (before := INTERVAL[old]) is None:
         return
     if not is_constant(new):
-        facts.INTERVAL[new] = _meet(before, facts.INTERVAL[new] or before)
+        INTERVAL[new] = _meet(before, INTERVAL[new] or before)
         return
     # A folded constant tells more than its nodes did. Only a changed flag goes further, and each
     # changes one way, so this stays linear.
@@ -102,9 +68,9 @@ def hand_on(old: ir.Value, new: ir.Value, readers: Sequence[ir.Node]) -> None:
     while pending:
         node = pending.pop()
         for output in node.outputs:
-            if (known := facts.INTERVAL[output]) is not None:
+            if (known := INTERVAL[output]) is not None:
                 now = _BLURRED if _is_from_layer(output) else _after(node, output)
-                now = facts.INTERVAL[output] = _meet(known, now)
+                now = INTERVAL[output] = _meet(known, now)
                 if replace(now, low=known.low, high=known.high) != known:
                     pending += [use.node for use in output.uses()]
 
@@ -135,18 +101,12 @@ def _is_whole(data: Array, steps: int = 1) -> bool:
         return all((part * steps == np.rint(part * steps)).all() for part in parts)
 
 
-def _limits(kind: np.dtype[Any]) -> tuple[float, float]:
-    if kind.kind in "iu":
-        return np.iinfo(kind).min, np.iinfo(kind).max
-    return (0, 1) if kind.kind == "b" else (-INF, INF)
-
-
 def _of_type(value: ir.Value) -> Interval:
     if is_float(value):
         return Interval(holds=Holds.INFINITIES)  # An input may be a mask.
     if value.dtype is None:
         return Interval()
-    return Interval(*_limits(value.dtype.numpy()), is_whole=True)
+    return Interval(*limits_of_type(value.dtype.numpy()), is_whole=True)
 
 
 def _of_constant(value: ir.Value) -> Interval:
@@ -164,13 +124,13 @@ def _of_constant(value: ir.Value) -> Interval:
 
 
 def _known(value: ir.Value) -> Interval:
-    if (found := facts.INTERVAL[value]) is not None:
+    if (found := INTERVAL[value]) is not None:
         return found
     if _is_from_layer(value):
         found = _BLURRED
     else:
         found = _of_constant(value) if is_constant(value) else _of_type(value)
-    facts.INTERVAL[value] = found
+    INTERVAL[value] = found
     return found
 
 

@@ -18,7 +18,7 @@ from .query import (
     sole_reader,
     used_once,
 )
-from .views import reduced_axes
+from .views import permutation, reduced_axes
 
 
 def _is_about(value: ir.Value | None, number: float) -> bool:
@@ -102,7 +102,7 @@ def is_in_mish(softplus: ir.Node) -> bool:
 
 
 @dataclass(frozen=True)
-class Normalization:
+class WrittenNorm:
     """(x - mean) / sqrt(variance + epsilon), before any scale and bias."""
 
     x: ir.Value
@@ -118,7 +118,7 @@ class Normalization:
         return self.axes == list(range(count - len(self.axes), count))
 
 
-def normalization_ending_at(div: ir.Node) -> Normalization | None:
+def normalization_ending_at(div: ir.Node) -> WrittenNorm | None:
     """The expanded LayerNorm whose division this is."""
     if not is_op(div, "Div"):
         return None
@@ -145,4 +145,12 @@ def normalization_ending_at(div: ir.Node) -> Normalization | None:
     except Declined:
         return None
     nodes = (mean, centred, square, variance, add, root, div)
-    return Normalization(operand(mean), axes, epsilon, square, nodes)
+    return WrittenNorm(operand(mean), axes, epsilon, square, nodes)
+
+
+def untransposed(x: ir.Value) -> tuple[ir.Value, list[int]]:
+    """The tensor before any Transposes that give `x`, and which of its axes each of x's is."""
+    order = list(range(rank(x)))
+    while (turn := producer(x, "Transpose")) is not None:
+        x, order = operand(turn), [permutation(turn)[axis] for axis in order]
+    return x, order

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from . import facts
 from .query import reads
-from .shapes import Source, source_of
+from .shapes import Provenance, source_of
 
 # A node's place in topological order. New nodes extend the place of the node that they replace,
 # so places stay comparable and nothing is ever renumbered.
@@ -77,7 +77,7 @@ class Proposal:
         def is_outside(value: ir.Value) -> bool:
             if value in shared:
                 return True
-            if value.producer() in roots or source_of(value) is not Source.INPUTS:
+            if value.producer() in roots or source_of(value) is not Provenance.INPUTS:
                 return False
             return earliest is None or place_of(value.producer()) <= earliest
 
@@ -86,7 +86,7 @@ class Proposal:
         inside: list[ir.Node] = []
         reached = set(shared)
         for node in ancestors(old_values, is_outside):
-            is_fixed = source_of(node.outputs[0]) is not Source.INPUTS
+            is_fixed = source_of(node.outputs[0]) is not Provenance.INPUTS
             if node in roots or is_fixed or not reached.isdisjoint(reads(node)):
                 inside.append(node)
                 reached.update(node.outputs)

@@ -32,7 +32,7 @@ _Inferred = list[tuple[ir.TypeProtocol | None, tuple[int | None, ...] | None]]
 _cache: dict[Hashable, _Inferred] = {}
 
 
-class Source(IntEnum):
+class Provenance(IntEnum):
     """What a value is computed from."""
 
     CONSTANTS = 0
@@ -40,24 +40,28 @@ class Source(IntEnum):
     INPUTS = 2
 
 
-def source_of(value: ir.Value) -> Source:
+# What it is computed from; None for the model's inputs.
+SOURCE: facts.Fact[ir.Value, Provenance | None] = facts.Fact(None)
+
+
+def source_of(value: ir.Value) -> Provenance:
     """Whether the value could be worked out ahead of time."""
     if value.const_value is not None:
-        return Source.CONSTANTS
-    found = facts.SOURCE[value]
-    return Source.INPUTS if found is None else found
+        return Provenance.CONSTANTS
+    found = SOURCE[value]
+    return Provenance.INPUTS if found is None else found
 
 
 def refresh(node: ir.Node) -> None:
     """Bring what is known of the node's outputs up to date with its inputs."""
-    source = max(map(source_of, reads(node)), default=Source.CONSTANTS)
-    if source is not Source.INPUTS:
+    source = max(map(source_of, reads(node)), default=Provenance.CONSTANTS)
+    if source is not Provenance.INPUTS:
         if node.domain or is_random(node):
-            source = Source.INPUTS
+            source = Provenance.INPUTS
         elif node.op_type in QUANTISERS:
-            source = Source.QUANTISED_CONSTANTS
+            source = Provenance.QUANTISED_CONSTANTS
         for value in node.outputs:
-            facts.SOURCE[value] = source
+            SOURCE[value] = source
     if any(v.name != "" and (v.type is None or static_shape(v) is None) for v in node.outputs):
         infer(node)
 

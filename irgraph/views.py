@@ -103,6 +103,10 @@ class Window:
         return replace(self, end=end)
 
 
+# A Conv's window, groups, input channels and output channels.
+GEOMETRY: facts.Fact[ir.Node, tuple[Window, int, int, int] | None] = facts.Fact(None)
+
+
 @dataclass(frozen=True)
 class Conv:
     """A Conv or ConvTranspose."""
@@ -118,8 +122,8 @@ class Conv:
     def of(cls, node: ir.Node) -> Conv:
         """View a Conv or ConvTranspose node."""
         # Every rule and limit asks, and only a node's inputs ever change, never their shapes.
-        if (geometry := facts.GEOMETRY[node]) is None:
-            geometry = facts.GEOMETRY[node] = _conv_geometry(node)
+        if (geometry := GEOMETRY[node]) is None:
+            geometry = GEOMETRY[node] = _conv_geometry(node)
         return cls(node, operand(node), *geometry)
 
     @property

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ..irgraph.query import Array
-from ..targets.integers import Integers
+from ..rewrite.integers import Integers
 
 Span = tuple[float, float]
 

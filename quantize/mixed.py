@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ..irgraph.query import is_op
-from ..targets.target import Target
+from ..rewrite.target import Target
 from ..verify.inputs import Sample
 from ..verify.tasks import Task
 from .network import FusedLayer, Network

@@ -28,7 +28,7 @@ from ..irgraph.query import (
     used_outputs,
 )
 from ..irgraph.views import Pad, Resize, clip_bounds
-from ..targets.integers import Integers
+from ..rewrite.integers import Integers
 from ..verify.runtime import Data, run_node
 from .linear import OPERATORS, Linear
 

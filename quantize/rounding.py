@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..irgraph.query import Array
-from ..targets.integers import Integers
+from ..rewrite.integers import Integers
 from .grid import TensorGrid
 from .linear import Linear
 

@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ..irgraph.query import Array, is_op
-from ..targets.integers import Integers
+from ..rewrite.integers import Integers
 from .grid import Span, TensorGrid
 from .network import FusedLayer, Network
 from .statistics import Histogram, Statistics

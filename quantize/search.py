@@ -11,7 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ..irgraph.query import is_constant, is_op
-from ..targets.target import Target
+from ..rewrite.target import Target
 from ..verify.inputs import Sample
 from ..verify.tasks import Outputs, Task
 from .equalise import equalise

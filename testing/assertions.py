@@ -10,7 +10,7 @@ import onnx
 
 from ..frontend.source import Source
 from ..irgraph.query import Array, is_random
-from ..passes.api import Rule
+from ..rewrite.rule import Rule
 from ..verify.models import Runnable, draws_unseeded
 from .harness import Applied, apply
 from .plain import Runner, Sample, assert_equal_results, in_onnxruntime, made_up

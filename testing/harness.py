@@ -8,13 +8,15 @@ from dataclasses import dataclass
 import onnx
 
 from ..driver.opsets import settle_opset
-from ..driver.rewriter import Rewriter
 from ..frontend.interface import settle_output_shapes
 from ..frontend.source import Source
 from ..irgraph.store import to_proto
-from ..passes.api import Pass, Rule
+from ..passes.simplify.precision import require_no_float64
 from ..report.data import Refusal, Rewrite
-from ..targets import Target, get_target
+from ..rewrite.loop import Rewriter
+from ..rewrite.rule import Pass, Rule
+from ..rewrite.target import Target
+from ..targets import get_target
 from ..verify.inputs import made_up_samples
 from ..verify.probes import Trace
 
@@ -50,7 +52,9 @@ def apply(
     if verify:
         sample = next(made_up_samples(graph))[0]
         trace = Trace({value: sample[str(value.name)] for value in graph.inputs})
-    rewriter = Rewriter(graph, get_target(target), wanted, trace, strict=True)
+    rewriter = Rewriter(
+        graph, get_target(target), wanted, trace, strict=True, require_progress=require_no_float64
+    )
     while rewriter.run([Pass("test", "", rules)]):
         pass
     settle_opset(loaded, rewriter, wanted)

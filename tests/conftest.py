@@ -9,10 +9,11 @@ import pytest
 from hypothesis import HealthCheck, settings
 from uv import find_uv_bin
 
+from npuopt import targets
 from npuopt.cli.main import main
-from npuopt.codegen import Compiler, Environment, get_backend
+from npuopt.codegen import Environment
 from npuopt.irgraph.query import Declined, require
-from npuopt.targets import get_target
+from npuopt.targets import get_backend, get_target
 
 _COMMON = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
 # Seeded, so that a failure repeats. HYPOTHESIS_PROFILE=explore searches further, at random.
@@ -61,7 +62,7 @@ def compiler_for(installed):
 
         def get(chip):
             if chip not in compilers:
-                compilers[chip] = stack.enter_context(Compiler(installed(chip)))
+                compilers[chip] = stack.enter_context(targets.compiler_for(installed(chip)))
             return compilers[chip]
 
         yield get

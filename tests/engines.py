@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from npuopt import Target, get_target
 from npuopt.irgraph import facts
-from npuopt.targets.cost.rockchip import RockchipCost
+from npuopt.targets.rockchip.cost.nodes import RockchipCost
 
 # Few lanes, and every map goes through memory.
 NARROW = Target(name="narrow", precisions=("fp16", "int8"), engine=get_target("rk3588").engine)

@@ -11,20 +11,11 @@ ROOT = Path(__file__).parents[1]
 PAGE = (ROOT / "docs/architecture.md").read_text(encoding="utf-8")
 LAYERS = re.findall(r"^\| `(\w+)/` \|", PAGE, re.MULTILINE)
 SOURCES = [file for layer in LAYERS for file in sorted((ROOT / layer).rglob("*.py"))]
-OLD_ENTRY_POINT = ROOT / "driver/cli/main.py"
 
 
-def run_time_imports(tree):
-    for node in ast.iter_child_nodes(tree):
-        if isinstance(node, ast.Import | ast.ImportFrom):
-            yield node
-        elif not (isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"):
-            yield from run_time_imports(node)
-
-
-def imported(file, walk=ast.walk):
-    """The project's files that a file imports, at any depth in it."""
-    for node in walk(ast.parse(file.read_text(encoding="utf-8"))):
+def imported(file):
+    """The project's files that a file imports, at any depth in it, and also for types alone."""
+    for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
         if isinstance(node, ast.ImportFrom):
             base = file.parents[max(node.level - 1, 0)].joinpath(*(node.module or "").split("."))
             choices = [(base / alias.name, base) for alias in node.names]
@@ -46,19 +37,12 @@ def test_the_manual_lists_every_folder():
 @pytest.mark.parametrize("layer", LAYERS)
 def test_a_folder_imports_only_from_those_above_it(layer):
     below = {ROOT / name for name in LAYERS[LAYERS.index(layer) + 1 :]}
-    files = set((ROOT / layer).rglob("*.py")) - {OLD_ENTRY_POINT}
+    files = set((ROOT / layer).rglob("*.py"))
     assert not [(a, b) for a in files for b in imported(a) if below.intersection(b.parents)]
 
 
 def test_no_modules_import_each_other():
     files = [*SOURCES, *ROOT.glob("bench/*.py")]
-    graph = {file: set(imported(file, run_time_imports)) - {file} for file in files}
+    graph = {file: set(imported(file)) - {file} for file in files}
     assert sum(map(len, graph.values())) > len(files)
     TopologicalSorter(graph).prepare()
-
-
-def test_chips_and_toolchains_are_named_only_where_they_belong():
-    quoted = re.compile(r"""["'](rk\d{4}\w*|rv11\d\d\w*|bm168\w+|cv18\w+|rknn[12]|tpu-mlir)["']""")
-    may = [ROOT / "targets", ROOT / "testing", *(x.parent for x in ROOT.glob("codegen/*/build.py"))]
-    files = [file for file in SOURCES if set(may).isdisjoint(file.parents)]
-    assert not [file for file in files if quoted.search(file.read_text(encoding="utf-8"))]

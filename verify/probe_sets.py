@@ -10,7 +10,8 @@ import numpy as np
 import onnx_ir as ir
 
 from ..irgraph import facts
-from ..irgraph.intervals import Holds, holds, interval
+from ..irgraph.interval_bounds import Holds
+from ..irgraph.intervals import holds, interval
 from ..irgraph.kinds import BROADCASTING, MOVES, REDUCTIONS, UNARY, WEIGHTED, operators
 from ..irgraph.query import (
     Array,
@@ -25,7 +26,7 @@ from ..irgraph.query import (
     scalar,
     static_shape,
 )
-from ..irgraph.shapes import Source, source_of
+from ..irgraph.shapes import Provenance, source_of
 from .probes import MAGNITUDES, Trace, guess_shape, is_free, normal
 from .runtime import CannotRun, Data
 
@@ -74,7 +75,7 @@ class ProbeSet:
     ) -> None:
         """`is_exact` says that the results are wanted to the last bit."""
         self._inputs, self._trace, self._is_exact = inputs, trace, is_exact
-        self._nodes = [node for node in nodes if source_of(node.outputs[0]) is Source.INPUTS]
+        self._nodes = [node for node in nodes if source_of(node.outputs[0]) is Provenance.INPUTS]
         self.shapes = {value: static_shape(value) or () for value in inputs if is_free(value)}
         self._fixed = self._real([value for value in inputs if value not in self.shapes])
         # A tensor of unknown shape takes its shape from the sample, and is still probed.
@@ -171,7 +172,7 @@ class ProbeSet:
             is_op(node, *_TAKES_INTEGERS) or (position == 0 and is_op(node, *_TAKES_INTEGERS_FIRST))
             for node in self._nodes
             for position, value in enumerate(reads(node))
-            if not is_float(value) and source_of(value) is Source.INPUTS
+            if not is_float(value) and source_of(value) is Provenance.INPUTS
         )
 
     def _thresholds(self) -> list[float]:
@@ -194,7 +195,7 @@ class ProbeSet:
             value: data.shape
             for value, data in fixed.items()
             if isinstance(data, np.ndarray) and data.dtype.kind in "iub"
-            if source_of(value) is Source.INPUTS
+            if source_of(value) is Provenance.INPUTS
         }
         if not shapes or not self._takes_any_integer():
             return

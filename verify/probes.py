@@ -22,7 +22,7 @@ from ..irgraph.query import (
     static_shape,
 )
 from ..irgraph.regions import ancestors
-from ..irgraph.shapes import Source, source_of
+from ..irgraph.shapes import Provenance, source_of
 from .interpreter import interpret
 from .noise import is_setting
 from .runtime import CannotRun, Data
@@ -55,7 +55,7 @@ def is_free(value: ir.Value) -> bool:
     return (
         is_float(value)
         and static_shape(value) is not None
-        and source_of(value) is Source.INPUTS
+        and source_of(value) is Provenance.INPUTS
         and not is_setting(value)
     )
 

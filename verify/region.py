@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from ..irgraph.query import Array, require, static_shape
 from ..irgraph.regions import Region
-from ..irgraph.shapes import Source, source_of
+from ..irgraph.shapes import Provenance, source_of
 from ..irgraph.steps import ROUNDING_MATTERS, rounding_matters
 from .crop import NotLocal, crops, fit_to_crop
 from .interpreter import Disturb, Fit, interpret
@@ -130,5 +130,5 @@ def _require_runnable(old: Region, new: Region) -> None:
     """A model that onnxruntime ran must not become one that it cannot load."""
     if not any(map(lacked_kernel, old.nodes)):
         for node in filter(lacked_kernel, new.nodes):
-            is_folded = source_of(node.outputs[0]) is Source.CONSTANTS
+            is_folded = source_of(node.outputs[0]) is Provenance.CONSTANTS
             require(is_folded, f"onnxruntime has no {node.op_type} for its types")

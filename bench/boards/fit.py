@@ -13,8 +13,8 @@ import numpy as np
 from scipy.optimize import least_squares
 
 from npuopt import get_target
-from npuopt.targets.cost import rockchip_load as rk
-from npuopt.targets.cost.rockchip import RockchipCost
+from npuopt.targets.rockchip.cost import load as rk
+from npuopt.targets.rockchip.cost.nodes import RockchipCost
 
 # One author's runs share a board, so they are left out together.
 SAME_BOARD = {"attention": "vit-b", "slim-unet": "unet", "resnet-generator": "rf-detr"}

@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from ...irgraph.kinds import RESHAPES
 from ...irgraph.query import is_constant, producer, readers, reads, static_shape, used_outputs
-from ...targets import Target
+from ...rewrite.target import Target
 from .work import Work
 
 # Moving an element between the chips costs about as much as two simple operations on the host.

@@ -12,11 +12,11 @@ import numpy as np
 from ...irgraph.names import all_values, origin
 from ...irgraph.query import is_op, used_outputs
 from ...irgraph.regions import Region
-from ...passes.api import Pass, Rule
 from ...quantize.traps import Trap, find_traps
+from ...rewrite.ledger import outline
+from ...rewrite.rule import Pass, Rule
 from ..chain import MAIN, Part
 from ..job import Draft, Job
-from ..ledger import outline
 from ..plan import Plan
 from ..quantizing import will_mend
 from ..run import Run

@@ -11,16 +11,17 @@ import onnx_ir as ir
 
 from ...errors import CheckError
 from ...irgraph.names import origin
+from ...passes.simplify.precision import require_no_float64
 from ...quantize.traps import Trap
 from ...report.data import PassReport, Problem, Report
+from ...rewrite.ledger import outline
+from ...rewrite.loop import Rewriter
 from ...verify.inputs import Sample
 from ...verify.probes import Trace
 from ...verify.runtime import CannotRun
 from ..chain import MAIN, Part
 from ..job import Draft, Job
-from ..ledger import outline
 from ..parts import Parts, live_nodes
-from ..rewriter import Rewriter
 from ..stages import rewrite, wanted_opset
 from .cut import Cut, Cutter
 from .stretches import Stretch, stretches
@@ -157,7 +158,13 @@ class Splitter:
         trace = Trace({value: sample[str(value.name)] for value in graph.inputs})
         opset = wanted_opset(npu, plan)
         rewriter = Rewriter(
-            graph, plan.timed_target, opset, trace, options.bounds, options.progress
+            graph,
+            plan.timed_target,
+            opset,
+            trace,
+            options.bounds,
+            options.progress,
+            require_progress=require_no_float64,
         )
         problems = rewrite(npu, plan, rewriter)
         return replace(

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from ...targets import Target
+from ...rewrite.target import Target
 from .cut import Cutter
 from .work import Work
 

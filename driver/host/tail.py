@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from ...irgraph.kinds import ARITHMETIC, RESHAPES, operators
 from ...irgraph.query import is_constant, is_float, operands, static_shape
-from ...targets.cost import CostModel
+from ...rewrite.cost import CostModel
 
 _LIGHT = RESHAPES | ARITHMETIC | operators("Clip Concat DepthToSpace Resize Slice Split Transpose")
 _MOST_NODES = 32

@@ -60,7 +60,7 @@ def write_bug_report(found: Reduction, best: Outcome, plan: Plan, path: Path) ->
     with staging(path) as drafts:
         file, draft = drafts / path.name, drafts / folder.name
         file.write_bytes(best.proto.SerializeToString())
-        write_build_folder(best.proto, draft, plan.target, best.request, plan.backend)
+        write_build_folder(best.proto, draft, plan.target, plan.backend, best.request)
         shutil.copyfile(best.log, draft / "vendor.log")
         (draft / "README.txt").write_text(_readme(found, best, plan), encoding="utf-8")
         publish_folder(draft, folder)

@@ -14,10 +14,11 @@ from ...codegen.request import DEFAULT_TIMEOUT, choose_precision
 from ...errors import InputError, ToolchainError
 from ...frontend.source import ModelLike
 from ...irgraph.names import origin
-from ...targets import Target
+from ...rewrite.progress import Progress
+from ...rewrite.target import Target
 from ..budget import Budget, OutOfTime
 from ..chain import reaching
-from ..options import DEFAULT_MIN_COSINE, CompileOptions, Options, PathLike, Progress, require_sound
+from ..options import DEFAULT_MIN_COSINE, CompileOptions, Options, PathLike, require_sound
 from ..plan import make_plan
 from ..run import started
 from ..stages import is_quantised

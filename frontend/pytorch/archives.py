@@ -16,7 +16,7 @@ from torch.utils import _pytree as pytree
 
 from ...errors import InputError, NpuoptError, unknown_name
 from . import subject
-from .job import Job, brief
+from .job import ExportJob, brief
 from .subject import Subject
 
 _GPU_IN_SCRIPT = re.compile(rb'torch\.device\("(cuda|mps)(:\d+)?"\)')
@@ -24,7 +24,7 @@ _GPU_IN_PROGRAM = re.compile(rb'\{"type": "(cuda|mps)", "index": \w+\}')
 
 
 @contextmanager
-def _loading(job: Job) -> Iterator[Path]:
+def _loading(job: ExportJob) -> Iterator[Path]:
     """A copy for the CPU, without compiled libraries, holding just what the audit could see."""
     copy = job.folder / "copy.pt2"
     try:
@@ -52,7 +52,7 @@ def _loading(job: Job) -> Iterator[Path]:
         copy.unlink(missing_ok=True)
 
 
-def _refuse_training(job: Job, operator: str, arguments: dict[str, Any]) -> None:
+def _refuse_training(job: ExportJob, operator: str, arguments: dict[str, Any]) -> None:
     """Tracing writes the mode into the graph, where eval() no longer reaches it."""
     drops = "dropout" in operator and arguments.get("train") and arguments.get("p")
     learns = "batch_norm" in operator and arguments.get("training")
@@ -64,7 +64,7 @@ def _refuse_training(job: Job, operator: str, arguments: dict[str, Any]) -> None
         )
 
 
-def load_script(job: Job) -> Subject:
+def load_script(job: ExportJob) -> Subject:
     with _loading(job) as copy:
         if b"ops.torchvision." in _script_source(copy):
             importlib.import_module("torchvision")  # It registers those operators.
@@ -92,7 +92,7 @@ def _script_source(path: Path) -> bytes:
         return b"".join(archive.read(name) for name in archive.namelist() if name.endswith(".py"))
 
 
-def load_program(job: Job) -> Subject:
+def load_program(job: ExportJob) -> Subject:
     with _loading(job) as copy:
         program = torch.export.load(copy)
     for node in program.graph.nodes:
@@ -129,7 +129,7 @@ def load_program(job: Job) -> Subject:
     return Subject(program, call, inputs, subject.output_names(result, list(inputs), job))
 
 
-def _shapes(fakes: dict[str, Any], job: Job) -> dict[str, tuple[int, ...]]:
+def _shapes(fakes: dict[str, Any], job: ExportJob) -> dict[str, tuple[int, ...]]:
     """The shapes to check at: those given, or else those that the program was exported with."""
     shapes = {
         name: tuple(size if isinstance(size, int) else size.node.hint or 2 for size in fake.shape)

@@ -17,7 +17,7 @@ from ...verify import metric
 from ...verify.agreement import distance
 from ...verify.metric import Finding
 from ...verify.runtime import CannotRun, open_session, run_session
-from .job import Job
+from .job import ExportJob
 from .subject import Subject, tensors
 
 COARSE_TOLERANCE = 0.02  # Of an output's largest value, in a quantised or half-precision model.
@@ -102,7 +102,7 @@ def is_coarse(path: Path) -> bool:
     )
 
 
-def compare(path: Path, subject: Subject, probes: list[Probe], job: Job) -> float:
+def compare(path: Path, subject: Subject, probes: list[Probe], job: ExportJob) -> float:
     """The largest relative L2 error. Raises CheckError if rounding cannot explain it."""
     coarse = is_coarse(path)
     try:

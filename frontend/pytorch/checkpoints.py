@@ -16,11 +16,11 @@ from ...errors import InputError, NpuoptError
 from .. import foreign
 from ..sniff import Kind
 from . import subject, user_code, weights, yolo
-from .job import Job, brief
+from .job import ExportJob, brief
 from .subject import Subject
 
 
-def load(job: Job) -> Subject:
+def load(job: ExportJob) -> Subject:
     source = job.options.source or Path.cwd()
     folder = source.parent if source.is_file() else source
     sys.path.insert(0, str(folder))
@@ -42,7 +42,7 @@ def load(job: Job) -> Subject:
     return subject.of_module(model, job.options.input_shapes, job)
 
 
-def _missing_module(error: ModuleNotFoundError, job: Job) -> InputError:
+def _missing_module(error: ModuleNotFoundError, job: ExportJob) -> InputError:
     looked = job.options.source or "the current folder"
     return InputError(
         f"{job.path} needs the Python module {error.name!r}, which is neither installed nor in "
@@ -50,7 +50,7 @@ def _missing_module(error: ModuleNotFoundError, job: Job) -> InputError:
     )
 
 
-def _pickle_module(source: Path, job: Job) -> Any:
+def _pickle_module(source: Path, job: ExportJob) -> Any:
     """A stand-in for `pickle` that finds classes where another machine or script left them."""
 
     class Unpickler(pickle.Unpickler):
@@ -68,7 +68,7 @@ def _pickle_module(source: Path, job: Job) -> Any:
     return module
 
 
-def _from_script(name: str, source: Path, job: Job) -> Any:
+def _from_script(name: str, source: Path, job: ExportJob) -> Any:
     scripts = user_code.scripts_defining(source, name)
     if len(scripts) != 1:
         found = f"several do: {', '.join(s.name for s in scripts)}" if scripts else "none does"
@@ -79,7 +79,7 @@ def _from_script(name: str, source: Path, job: Job) -> Any:
     return getattr(user_code.definitions(scripts[0]), name)
 
 
-def _read(job: Job, source: Path) -> Any:
+def _read(job: ExportJob, source: Path) -> Any:
     try:
         if job.info.kind is Kind.SAFETENSORS:
             from safetensors.torch import load_file
@@ -118,7 +118,7 @@ def _read(job: Job, source: Path) -> Any:
         ) from None
 
 
-def _build(text: str, folder: Path, job: Job) -> Any:
+def _build(text: str, folder: Path, job: ExportJob) -> Any:
     try:
         model = user_code.build(user_code.parse_factory(text), folder)
     except NpuoptError:
@@ -137,7 +137,7 @@ def _build(text: str, folder: Path, job: Job) -> Any:
     return model
 
 
-def _pickled_model(saved: Any, job: Job) -> Any:
+def _pickled_model(saved: Any, job: ExportJob) -> Any:
     found = [(key, v) for key, v in weights.entries(saved) if isinstance(v, torch.nn.Module)]
     # Losses and metrics are modules too.
     losses = torch.nn.modules.loss._Loss
@@ -152,7 +152,7 @@ def _pickled_model(saved: Any, job: Job) -> Any:
     return weights.choose(found, job)
 
 
-def _for_inference(model: Any, job: Job) -> Any:
+def _for_inference(model: Any, job: ExportJob) -> Any:
     wrappers = ("DataParallel", "DistributedDataParallel", "AveragedModel", "OptimizedModule")
     while type(model).__name__ in wrappers:
         model = model._orig_mod if hasattr(model, "_orig_mod") else model.module

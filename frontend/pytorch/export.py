@@ -11,11 +11,11 @@ import torch
 
 from ...errors import InputError
 from . import quantized
-from .job import Job, brief
+from .job import ExportJob, brief
 from .subject import Subject
 
 
-def write(subject: Subject, path: Path, job: Job) -> None:
+def write(subject: Subject, path: Path, job: ExportJob) -> None:
     # Tracing comes first: it reads TorchScript and quantised models, and writes opset 17, the
     # highest that any target takes. The newer exporter knows more operators.
     attempts = [(False, 17), (False, 20), (True, 18)]

@@ -29,7 +29,7 @@ class Conversion:
 
 
 @dataclass(frozen=True)
-class Job:
+class ExportJob:
     path: Path
     info: FileInfo
     options: TorchOptions

@@ -12,7 +12,7 @@ from pathlib import Path
 from ...errors import CheckError, InputError
 from ..sniff import FileInfo
 from . import refusals
-from .job import Conversion, Job, TorchOptions
+from .job import Conversion, ExportJob, TorchOptions
 
 _ENVIRONMENT = {
     "CUDA_VISIBLE_DEVICES": "",
@@ -28,12 +28,12 @@ _START = f"import sys; sys.path[:] = sys.argv[1:]; from {__package__}.worker imp
 
 def convert(path: Path, info: FileInfo, options: TorchOptions, folder: Path) -> Conversion:
     """Convert a PyTorch file to an ONNX file in `folder`, and check it against PyTorch."""
-    job = Job(path, info, options, folder)
+    job = ExportJob(path, info, options, folder)
     refusals.require_convertible(job)
     return run_in_child(job)
 
 
-def run_in_child(job: Job) -> Conversion:
+def run_in_child(job: ExportJob) -> Conversion:
     request = asdict(job)
     request["info"]["kind"] = job.info.kind.name
     request["options"]["input_shapes"] = list(job.options.input_shapes)

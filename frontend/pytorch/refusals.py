@@ -12,7 +12,7 @@ from pathlib import Path
 from ...errors import InputError
 from ..sniff import Kind
 from . import audit, user_code
-from .job import Job
+from .job import ExportJob
 
 INSTALL = "pip install 'npuopt[torch]'"
 _SHAPE = "--input-shape 1,3,224,224"
@@ -20,7 +20,7 @@ _OWN_SHAPE = "Put the model's own input shape after --input-shape."
 _PACKAGES = {"ultralytics", "torchvision", "timm", "transformers", "numpy", "omegaconf"}
 
 
-def require_convertible(job: Job) -> None:
+def require_convertible(job: ExportJob) -> None:
     """Raise InputError with everything that the call still lacks, in one message."""
     kind, options = job.info.kind, job.options
     if options.source and not options.source.exists():
@@ -52,7 +52,7 @@ def is_installed(package: str) -> bool:
     return spec is not None and spec.origin is not None
 
 
-def _what(job: Job) -> str:
+def _what(job: ExportJob) -> str:
     info = job.info
     details = [f"written by {info.origin}"] if info.origin else []
     if info.container == "legacy":
@@ -69,7 +69,7 @@ def _listed(names: Sequence[str]) -> str:
     return ", ".join(map(repr, telling[:3])) + more
 
 
-def _needs(job: Job) -> Iterator[tuple[str, str]]:
+def _needs(job: ExportJob) -> Iterator[tuple[str, str]]:
     """Each thing that is lacking, and the flag that supplies it."""
     info, options = job.info, job.options
     has_graph = info.kind in (Kind.TORCHSCRIPT, Kind.EXPORTED_PROGRAM)
@@ -97,7 +97,7 @@ def _needs(job: Job) -> Iterator[tuple[str, str]]:
         yield f"The file does not record its input shape. {_OWN_SHAPE}", _SHAPE
 
 
-def _needs_code(job: Job) -> Iterator[tuple[str, str]]:
+def _needs_code(job: ExportJob) -> Iterator[tuple[str, str]]:
     names = [name for name in job.info.classes if re.fullmatch(r"\w+(\.\w+)+", name)]
     known = {"torch", "__builtin__", "copy_reg", *sys.stdlib_module_names} - {"__main__"}
     lacking = [

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from ...errors import InputError, unknown_name
-from .job import Job, brief
+from .job import ExportJob, brief
 
 Shapes = Sequence[tuple[str | None, tuple[int, ...]]]
 
@@ -37,7 +37,7 @@ def tensors(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
             yield from tensors(item, key)
 
 
-def output_names(result: Any, inputs: Sequence[str], job: Job) -> list[str]:
+def output_names(result: Any, inputs: Sequence[str], job: ExportJob) -> list[str]:
     names = [name for name, _ in tensors(result)]
     if not names:
         raise InputError(
@@ -67,7 +67,7 @@ def _parameters(model: Any) -> list[tuple[str, bool]] | None:
     return [(p.name, p.default is p.empty) for p in named]
 
 
-def _bind(model: Any, shapes: Shapes, job: Job) -> list[tuple[str, str, tuple[int, ...]]]:
+def _bind(model: Any, shapes: Shapes, job: ExportJob) -> list[tuple[str, str, tuple[int, ...]]]:
     """For each input in forward's order: its parameter, its name in ONNX, and its shape."""
     parameters = _parameters(model) or [(f"input{i}", True) for i in range(len(shapes))]
     known = [name for name, _ in parameters]
@@ -114,7 +114,7 @@ class _Flat(torch.nn.Module):  # type: ignore[misc]
 
 
 def of_module(
-    model: Any, shapes: Shapes, job: Job, select: Callable[[Any], Any] = lambda result: result
+    model: Any, shapes: Shapes, job: ExportJob, select: Callable[[Any], Any] = lambda result: result
 ) -> Subject:
     """Find input types that a module or a TorchScript model runs on."""
     bound = _bind(model, shapes, job)

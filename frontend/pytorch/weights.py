@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from ...errors import InputError
-from .job import Job, brief
+from .job import ExportJob, brief
 
 _WRAPPERS = re.compile(r"(?<![^.])(module|_orig_mod)\.")
 # Counters that training and profilers leave behind. No result depends on them.
@@ -30,7 +30,7 @@ def entries(saved: Any, key: str = "", depth: int = 3) -> Iterator[tuple[str, An
         yield from entries(value, f"{key}/{name}" if key else str(name), depth - 1)
 
 
-def choose(found: list[tuple[str, Any]], job: Job) -> Any:
+def choose(found: list[tuple[str, Any]], job: ExportJob) -> Any:
     """Prefer the moving average of the weights, as training frameworks do when they export."""
 
     def rank(key: str) -> int:
@@ -72,7 +72,7 @@ def _candidates(saved: Any, wanted: list[str]) -> Iterator[tuple[str, dict[str, 
             yield "/".join(filter(None, (key, prefix))), part
 
 
-def load_into(model: Any, saved: Any, job: Job) -> None:
+def load_into(model: Any, saved: Any, job: ExportJob) -> None:
     own = model.state_dict()
     candidates = list(_candidates(saved, list(own)))
     if not candidates:

@@ -16,10 +16,10 @@ from ...errors import CheckError, InputError, NpuoptError
 from .. import pickles
 from ..sniff import FileInfo, Kind
 from . import archives, check, checkpoints, export
-from .job import Conversion, Job, TorchOptions, brief
+from .job import Conversion, ExportJob, TorchOptions, brief
 
 
-def run(job: Job) -> Conversion:
+def run(job: ExportJob) -> Conversion:
     # Each quantised engine has a fault: x86 can overflow on models that use all 8 bits, and
     # qnnpack scrambles a clamp after a Conv. An export that agrees with either is right.
     supported = torch.backends.quantized.supported_engines
@@ -33,7 +33,7 @@ def run(job: Job) -> Conversion:
     return _convert(job, path, others[0])
 
 
-def _convert(job: Job, path: Path, engine: str) -> Conversion:
+def _convert(job: ExportJob, path: Path, engine: str) -> Conversion:
     torch.manual_seed(0)
     torch.backends.mha.set_fastpath_enabled(False)  # The fused kernel has no ONNX form.
     if engine:
@@ -57,7 +57,7 @@ def _convert(job: Job, path: Path, engine: str) -> Conversion:
     return Conversion(path, [summary, *job.notes], error)
 
 
-def _forbid_pickled_code(job: Job) -> None:
+def _forbid_pickled_code(job: ExportJob) -> None:
     """Backs up the audit: whichever way torch reaches an unpickler, it gets tensors only."""
 
     def hook(event: str, arguments: tuple[Any, ...]) -> None:
@@ -70,12 +70,12 @@ def _forbid_pickled_code(job: Job) -> None:
     sys.addaudithook(hook)
 
 
-def _read_job() -> Job:
+def _read_job() -> ExportJob:
     request = json.load(sys.stdin)
     info, options = request["info"], request["options"]
     options["source"] = options["source"] and Path(options["source"]).resolve()
     options["input_shapes"] = [(name, tuple(shape)) for name, shape in options["input_shapes"]]
-    return Job(
+    return ExportJob(
         Path(request["path"]),
         FileInfo(Kind[info["kind"]], tuple(info["classes"]), info["container"]),
         TorchOptions(**options),

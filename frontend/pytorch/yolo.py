@@ -11,7 +11,7 @@ import torch
 
 from ...errors import InputError
 from . import subject
-from .job import Job
+from .job import ExportJob
 from .subject import Subject
 
 
@@ -24,7 +24,7 @@ def is_yolo(model: Any) -> bool:
     return ours and hasattr(model, "stride")
 
 
-def prepare(model: Any, saved: Any, job: Job) -> Subject:
+def prepare(model: Any, saved: Any, job: ExportJob) -> Subject:
     stride = int(torch.as_tensor(model.stride).max())
     shapes = [(name or "images", shape) for name, shape in job.options.input_shapes]
     shapes = shapes or [("images", _trained_shape(model, saved, stride, job))]
@@ -50,7 +50,7 @@ def _predictions(result: Any) -> Any:
     return result
 
 
-def _trained_shape(model: Any, saved: Any, stride: int, job: Job) -> tuple[int, ...]:
+def _trained_shape(model: Any, saved: Any, stride: int, job: ExportJob) -> tuple[int, ...]:
     places = [saved.get(key) for key in ("train_args", "opt")] if isinstance(saved, Mapping) else []
     settings = [
         place if isinstance(place, Mapping) else getattr(place, "__dict__", {})
@@ -67,7 +67,7 @@ def _trained_shape(model: Any, saved: Any, stride: int, job: Job) -> tuple[int, 
     return 1, channels, height, width
 
 
-def _switch_ultralytics(module: Any, size: tuple[int, ...], job: Job) -> None:
+def _switch_ultralytics(module: Any, size: tuple[int, ...], job: ExportJob) -> None:
     if hasattr(module, "forward_split"):
         module.forward = module.forward_split  # One Split, where chunk() gives shape arithmetic.
     if not hasattr(type(module), "export"):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..api import Pass, Stage
+from ...rewrite.rule import Pass, Stage, rules_in
 from . import npu_forms, overflow, reported, small_tpus
 
 RESCALE_OVERFLOW = Pass(
@@ -16,33 +16,19 @@ PASSES = (
     Pass(
         "avoid-missing-layers",
         "Write what a compiler gives to the CPU in NPU layers, where the runtime would refuse it.",
-        [
-            npu_forms.minimum_as_maximum,
-            npu_forms.scalar_maximum_as_clip,
-            npu_forms.maximum_by_halving,
-            npu_forms.resize_by_box_filter,
-            npu_forms.slice_without_steps,
-            npu_forms.gather_as_slices,
-            npu_forms.reflect_by_concat,
-            npu_forms.transpose_in_bands,
-            npu_forms.borrow_npu_form,
-        ],
+        rules_in(npu_forms),
         Stage.LEGALIZE,
     ),
     Pass(
         "avoid-small-tpu-faults",
         "Write what a compiler gets wrong on its small chips in a form that it gets right.",
-        [
-            small_tpus.add_empty_channels,
-            small_tpus.split_long_stride_kernel,
-            small_tpus.state_recurrent_bias,
-        ],
+        rules_in(small_tpus),
         Stage.LEGALIZE,
     ),
     Pass(
         "avoid-board-faults",
         "Write the patterns that are reported wrong on a board in other layers.",
-        [reported.avoid_reported_layer, reported.relu_as_leaky_relu],
+        rules_in(reported),
         Stage.LEGALIZE,
         optional=True,
     ),

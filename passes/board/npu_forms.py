@@ -20,17 +20,41 @@ from ...irgraph.query import (
     shape,
 )
 from ...irgraph.views import Pad, Resize, Window, permutation, reduced_axes, slice_ranges
-from ...targets.target import OPERATOR
-from ..api import Builder, Replacement, rule
+from ...rewrite.advice import ON_HOST
+from ...rewrite.constraint import constraint
+from ...rewrite.rule import Builder, Replacement, rule
+from ...rewrite.target import OPERATOR
 from ..decompose.arithmetic import extreme_as_reduction, power_by_multiplying
 from ..decompose.resize import resize_by_weights
 from ..decompose.selection import MOST_RUNS, take
+from ..limits.placement import (
+    channel_gather,
+    max_transposed_pixels,
+    no_reflection,
+    no_scalar_maximum,
+    npu_exponent,
+    padding_counts,
+    unstrided_slice,
+    whole_linear_resize,
+)
+from ..limits.tensors import plain_resize
 from ..speed.pools import maximum_to_pool, strided_slice_to_conv, uneven_average_to_conv
 from ..speed.stems import space_to_depth_to_conv
 
 _LARGEST_FACTOR = 7  # Of a Conv's stride, and one less than a depthwise kernel's size.
 _MOST_BANDS = 64
-_FORMS = ("padding_counts", "npu_exponent", "whole_linear_resize", "whole_nearest_resize")
+
+
+@constraint("Resize", "Upsample", advice=ON_HOST)
+def whole_nearest_resize(node: ir.Node) -> str | None:
+    """A nearest Resize multiplies each size by a whole number."""
+    resize = Resize.of(node)
+    if resize.mode != "nearest" or all(a % b == 0 for a, b in zip(resize.after, resize.before)):
+        return None
+    return f"it makes {list(resize.after)} of {list(resize.before)}"
+
+
+_FORMS = (padding_counts, npu_exponent, whole_linear_resize, whole_nearest_resize)
 # Rules that other targets have for speed, or for another limit.
 _BORROWED = {
     "AveragePool": uneven_average_to_conv,
@@ -45,7 +69,8 @@ def _is_refused(node: ir.Node, new: Builder) -> bool:
     """On a chip whose CPU has the layer, only the speed passes may decide to replace it."""
     blocking = {found.constraint for found in new.target.violations(node) if found.blocks}
     lacks_layer = OPERATOR in blocking and new.target.cpu_layers is not None
-    return lacks_layer or not blocking.isdisjoint((*_FORMS, "no_scalar_maximum", "unstrided_slice"))
+    forms = (*_FORMS, no_scalar_maximum, unstrided_slice)
+    return lacks_layer or any(form.name in blocking for form in forms)
 
 
 def _is_plane(x: ir.Value) -> bool:
@@ -66,7 +91,7 @@ def minimum_as_maximum(node: ir.Node, new: Builder) -> Replacement:
     return new.reshape(new.op("Mul", highest, -1.0), shape(node.outputs[0]))
 
 
-@rule("Max", mends="no_scalar_maximum")
+@rule("Max", mends=no_scalar_maximum)
 def scalar_maximum_as_clip(node: ir.Node, new: Builder) -> Replacement:
     """Write a Max with a scalar as a Clip."""
     return extreme_as_reduction.propose(node, new) if _is_refused(node, new) else None
@@ -97,7 +122,7 @@ def _box(ratio: Fraction) -> tuple[int, Array]:
     return (down - up) // 2, taps / up
 
 
-@rule("Resize", "Upsample", mends="whole_linear_resize")
+@rule("Resize", "Upsample", mends=whole_linear_resize)
 def resize_by_box_filter(node: ir.Node, new: Builder) -> Replacement:
     """Write a linear Resize by a simple fraction as a nearest one and a strided depthwise Conv."""
     return box_resize(node, new) if _is_refused(node, new) else None
@@ -111,7 +136,7 @@ def box_resize(node: ir.Node, new: Builder) -> ir.Value | None:
         return None
     ratios = [Fraction(*sizes) for sizes in zip(resize.after, resize.before)]
     largest = max(max(ratio.numerator, ratio.denominator) for ratio in ratios)
-    if new.breaks(node, "plain_resize") or largest > _LARGEST_FACTOR:
+    if new.breaks(node, plain_resize) or largest > _LARGEST_FACTOR:
         return None
     factors = np.float32([ratio.numerator for ratio in ratios])  # type: ignore[arg-type]
     settings = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
@@ -132,7 +157,7 @@ def _pick(x: ir.Value, axis: int, indices: list[int], new: Builder) -> ir.Value:
     return new.concat([take(x, axis, [index], new) for index in indices], axis)
 
 
-@rule("Slice", mends="unstrided_slice")
+@rule("Slice", mends=unstrided_slice)
 def slice_without_steps(node: ir.Node, new: Builder) -> Replacement:
     """Write a Slice with steps as a strided Conv, as single rows joined, or as a Gather."""
     if not _is_refused(node, new):
@@ -147,7 +172,7 @@ def slice_without_steps(node: ir.Node, new: Builder) -> Replacement:
     return x
 
 
-@rule("Gather", mends=(OPERATOR, "channel_gather"))
+@rule("Gather", mends=(OPERATOR, channel_gather))
 def gather_as_slices(node: ir.Node, new: Builder) -> Replacement:
     """Write a Gather of a few fixed indices as a Concat of Slices."""
     if not any(found.blocks for found in new.target.violations(node)):
@@ -159,7 +184,7 @@ def gather_as_slices(node: ir.Node, new: Builder) -> Replacement:
     return new.reshape(joined, shape(node.outputs[0]))
 
 
-@rule("Pad", mends="no_reflection")
+@rule("Pad", mends=no_reflection)
 def reflect_by_concat(node: ir.Node, new: Builder) -> Replacement:
     """Write a reflecting Pad as a Concat of the tensor and some of its rows."""
     pad = Pad.of(node)
@@ -176,13 +201,13 @@ def reflect_by_concat(node: ir.Node, new: Builder) -> Replacement:
     return x
 
 
-@rule("Transpose", mends="max_transposed_pixels")
+@rule("Transpose", mends=max_transposed_pixels)
 def transpose_in_bands(node: ir.Node, new: Builder) -> Replacement:
     """Move the channels of a large map last, a band of rows at a time."""
     x, (_, _, height, width) = operand(node), shape(node.inputs[0])
     require(permutation(node) == [0, 2, 3, 1] and is_float(x), "it is no float NCHW to NHWC")
     # Half of the limit, since some bands just under it go to the CPU too.
-    rows = (new.target.limit("max_transposed_pixels") or 0) // 2 // width
+    rows = (new.target.limit(max_transposed_pixels) or 0) // 2 // width
     require(rows and height <= rows * _MOST_BANDS, "its rows are too long")
 
     def fenced(band: ir.Value) -> ir.Value:

@@ -23,7 +23,7 @@ from ...irgraph.query import (
 )
 from ...irgraph.regions import place_of
 from ...irgraph.views import Pad
-from ..api import Builder, Replacement, rule
+from ...rewrite.rule import Builder, Replacement, rule
 
 FP16_MAX = float(np.finfo(np.float16).max)
 _HEADROOM = 4  # For inputs that go further than the samples did.

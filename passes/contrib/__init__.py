@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..api import Pass, Stage
+from ...rewrite.rule import Pass, Stage
 from . import attention, layers, norms, positions
 
 PASS = Pass(

@@ -21,7 +21,7 @@ from ...irgraph.query import (
     scalar,
     shape,
 )
-from ..api import Builder, Replacement
+from ...rewrite.rule import Builder, Replacement
 from ..decompose.selection import take
 from .parts import contrib, plus
 from .positions import join_heads, rotate, split_heads

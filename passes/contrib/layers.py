@@ -17,8 +17,8 @@ from ...irgraph.query import (
     shape,
 )
 from ...irgraph.schemas import opset_of
-from ...targets.target import OPERATOR
-from ..api import Builder, Replacement, rule
+from ...rewrite.rule import Builder, Replacement, rule
+from ...rewrite.target import OPERATOR
 from .parts import contrib, plus, silu, standard
 
 _WINDOW = ("auto_pad", "dilations", "group", "kernel_shape", "pads", "strides")

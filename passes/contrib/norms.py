@@ -14,9 +14,10 @@ from ...irgraph.query import (
     shape,
 )
 from ...irgraph.schemas import signature_of
-from ...targets.target import OPERATOR
-from ..api import Builder, Replacement, rule
+from ...rewrite.rule import Builder, Replacement, rule
+from ...rewrite.target import OPERATOR
 from ..decompose.norms import normalise_groups
+from ..limits.tensors import within_opset
 from .parts import contrib, plus, silu, standard
 
 _FUSED_EPSILON = 1e-12  # The default of the fused norms. That of the plain ones is 1e-5.
@@ -34,7 +35,7 @@ def _rms_norm(x: ir.Value, gain: ir.Value, axis: int, epsilon: float, new: Build
     return new.op("Mul", new.op("Div", x, new.op("Sqrt", new.op("Add", power, epsilon))), gain)
 
 
-@rule("LayerNormalization", "SimplifiedLayerNormalization", mends=(OPERATOR, "within_opset"))
+@rule("LayerNormalization", "SimplifiedLayerNormalization", mends=(OPERATOR, within_opset))
 def unfuse_layer_norm(node: ir.Node, new: Builder) -> Replacement:
     """Write the LayerNorm and RMSNorm that onnxruntime adds to any opset in the standard's way."""
     if signature_of(node) is not None:

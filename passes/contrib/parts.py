@@ -9,8 +9,8 @@ import onnx_ir as ir
 
 from ...irgraph.builder import Operand
 from ...irgraph.schemas import signature
-from ...targets.target import OPERATOR
-from ..api import Builder, Replacement, Rule, rule
+from ...rewrite.rule import Builder, Replacement, Rule, rule
+from ...rewrite.target import OPERATOR
 
 _NEWEST_NEEDED = 20  # The opset that brought Gelu.
 

@@ -16,7 +16,7 @@ from ...irgraph.query import (
     require,
     shape,
 )
-from ..api import Builder, Replacement
+from ...rewrite.rule import Builder, Replacement
 from ..decompose.selection import take
 from .parts import contrib
 

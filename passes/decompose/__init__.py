@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..api import Pass, Rule, Stage
+from ...rewrite.rule import Pass, Rule, Stage
 from . import (
     activations,
     arithmetic,
@@ -33,6 +33,12 @@ def _pass(name: str, summary: str, *rules: Rule) -> Pass:
     return Pass(name, summary, rules, Stage.LEGALIZE)
 
 
+SPLIT_KERNELS = _pass(
+    "split-kernels",
+    "Split a depthwise or dense kernel past the target's limit into tiles.",
+    blocks.convolve_blocks,
+    kernels.split_kernel,
+)
 PASSES = (
     _pass(
         "lower-convolutions",
@@ -41,12 +47,7 @@ PASSES = (
         convolutions.drop_one_dilation,
         convolutions.separate_groups,
     ),
-    _pass(
-        "split-kernels",
-        "Split a depthwise or dense kernel past the target's limit into tiles.",
-        blocks.convolve_blocks,
-        kernels.split_kernel,
-    ),
+    SPLIT_KERNELS,
     _pass(
         "lower-pools",
         "Write dilated, overhanging, wide, 1-D, 3-D and Lp pools in the forms that the target has.",

@@ -8,8 +8,14 @@ import onnx_ir as ir
 
 from ...irgraph.patterns import gelu_around
 from ...irgraph.query import Declined, argument, is_float, operand, require, shape
-from ...targets.target import OPERATOR
-from ..api import Builder, Replacement, rule
+from ...rewrite.rule import Builder, Replacement, rule
+from ...rewrite.target import OPERATOR
+from ..limits.arithmetic import (
+    erf_only_in_gelu,
+    softmax_has_batch,
+    softplus_only_in_mish,
+    unit_elu_alpha,
+)
 from .masks import step
 
 
@@ -33,7 +39,7 @@ def expand_gelu(node: ir.Node, new: Builder) -> Replacement:
     return _gated(x, new.op("Tanh", inner), new)
 
 
-@rule("Erf", mends="erf_only_in_gelu")
+@rule("Erf", mends=erf_only_in_gelu)
 def restate_gelu(node: ir.Node, new: Builder) -> Replacement:
     """Put the factors of a written-out Gelu in the order that the compiler recognises."""
     gelu = gelu_around(node)
@@ -50,7 +56,7 @@ def _elu(x: ir.Value, alpha: float, new: Builder) -> ir.Value:
     return unit if alpha == 1 else new.op("LeakyRelu", unit, alpha=alpha)
 
 
-@rule("Elu", mends="unit_elu_alpha")
+@rule("Elu", mends=unit_elu_alpha)
 def scale_elu(node: ir.Node, new: Builder) -> Replacement:
     """Write Elu with any alpha as the plain Elu and a LeakyRelu."""
     return _elu(operand(node), argument(node, "alpha"), new)
@@ -62,7 +68,7 @@ def expand_selu(node: ir.Node, new: Builder) -> Replacement:
     return new.op("Mul", _elu(operand(node), argument(node, "alpha"), new), argument(node, "gamma"))
 
 
-@rule("Softplus", mends=("softplus_only_in_mish", OPERATOR))
+@rule("Softplus", mends=(softplus_only_in_mish, OPERATOR))
 def expand_softplus(node: ir.Node, new: Builder) -> Replacement:
     """Write Softplus as Relu(x) + Log(1 + Exp(-|x|)), which cannot overflow."""
     x = operand(node)
@@ -91,7 +97,7 @@ def respell_unary(node: ir.Node, new: Builder) -> Replacement:
     return new.op("Add", new.op("Mul", new.op("Mul", sine, sine), -2.0), 1.0)
 
 
-@rule("Softmax", "LogSoftmax", mends="softmax_has_batch")
+@rule("Softmax", "LogSoftmax", mends=softmax_has_batch)
 def give_softmax_a_batch(node: ir.Node, new: Builder) -> Replacement:
     """Give the input of a Softmax a batch axis."""
     sizes = shape(node.inputs[0])

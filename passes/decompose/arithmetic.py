@@ -7,7 +7,8 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from ...irgraph.intervals import Holds, holds
+from ...irgraph.interval_bounds import Holds
+from ...irgraph.intervals import holds
 from ...irgraph.query import (
     constant,
     dtype,
@@ -22,8 +23,11 @@ from ...irgraph.query import (
     shape,
 )
 from ...irgraph.steps import require_free_rounding, rounding_matters
-from ...targets.target import OPERATOR
-from ..api import Builder, Replacement, rule
+from ...rewrite.advice import ON_HOST
+from ...rewrite.constraint import constraint
+from ...rewrite.rule import Builder, Replacement, rule
+from ...rewrite.target import OPERATOR
+from ..limits.arithmetic import constant_clip_bounds, scalar_pow, unbroadcast_div, uniform_pow_types
 from .selection import broadcast
 
 _LARGEST_CHAIN = 64
@@ -37,7 +41,13 @@ def sum_as_adds(node: ir.Node, new: Builder) -> Replacement:
     return total if node.op_type == "Sum" else new.op("Mul", total, 1 / len(node.inputs))
 
 
-@rule("Max", "Min", mends="two_operands")
+@constraint("Max", "Min")
+def two_operands(node: ir.Node) -> str | None:
+    """Max and Min have two inputs."""
+    return f"it has {len(node.inputs)}" if len(node.inputs) > 2 else None
+
+
+@rule("Max", "Min", mends=two_operands)
 def extreme_in_pairs(node: ir.Node, new: Builder) -> Replacement:
     """Write a Max or Min of many tensors as a chain."""
     result, *others = operands(node)
@@ -61,7 +71,7 @@ def extreme_as_reduction(node: ir.Node, new: Builder) -> Replacement:
     return new.reshape(new.reduce(f"Reduce{node.op_type}", new.concat(planes, 1), [1]), sizes)
 
 
-@rule("Clip", mends="constant_clip_bounds")
+@rule("Clip", mends=constant_clip_bounds)
 def clip_as_extremes(node: ir.Node, new: Builder) -> Replacement:
     """Write a Clip with computed bounds as Max and Min."""
     x = operand(node)
@@ -71,7 +81,7 @@ def clip_as_extremes(node: ir.Node, new: Builder) -> Replacement:
     return x
 
 
-@rule("Div", mends="unbroadcast_div")
+@rule("Div", mends=unbroadcast_div)
 def multiply_by_reciprocal(node: ir.Node, new: Builder) -> Replacement:
     """Write a broadcasting Div as a Mul by the reciprocal, or store the divisor in full.
 
@@ -93,7 +103,7 @@ def multiply_by_reciprocal(node: ir.Node, new: Builder) -> Replacement:
         return new.op("Mul", top, np.asarray(1 / constant(bottom).astype(np.float64)))
 
 
-@rule("Pow", mends="uniform_pow_types")
+@rule("Pow", mends=uniform_pow_types)
 def cast_exponent(node: ir.Node, new: Builder) -> Replacement:
     """Give Pow's exponent the type of its base."""
     base, exponent = operands(node)
@@ -106,7 +116,16 @@ def _uniform(value: ir.Value) -> float | None:
     return float(numbers[0]) if len(numbers) == 1 else None
 
 
-@rule("Pow", mends="small_integer_pow")
+@constraint("Pow", advice=ON_HOST)
+def small_integer_pow(node: ir.Node) -> str | None:
+    """Pow goes by way of a logarithm, so a whole exponent other than 1 or 2 is written with Mul."""
+    powers = np.unique(constant(node.inputs[1])).tolist()
+    if len(powers) == 1 and powers[0] % 1 == 0 and powers[0] not in (1, 2):
+        return f"it raises a base that may be negative to the power {powers[0]:g}"
+    return None
+
+
+@rule("Pow", mends=small_integer_pow)
 def power_by_multiplying(node: ir.Node, new: Builder) -> Replacement:
     """Write a whole power as a chain of Muls, which is right for a negative base too."""
     base, power = operand(node), _uniform(operand(node, 1))
@@ -120,7 +139,15 @@ def power_by_multiplying(node: ir.Node, new: Builder) -> Replacement:
     return broadcast(result, shape(node.outputs[0]), new)
 
 
-@rule("Pow", mends=("scalar_pow", "scalar_whole_exponent"))
+@constraint("Pow", advice=ON_HOST)
+def scalar_whole_exponent(node: ir.Node) -> str | None:
+    """A tensor of exponents goes by way of a logarithm, so it holds no whole number."""
+    powers = constant(node.inputs[1])
+    is_whole = powers.size > 1 and (powers == np.rint(powers)).any()
+    return "it raises a base that may be negative to such a power" if is_whole else None
+
+
+@rule("Pow", mends=(scalar_pow, scalar_whole_exponent))
 def power_by_scalars(node: ir.Node, new: Builder) -> Replacement:
     """Write Pow with scalar exponents that are not negative, or as Exp for a constant base."""
     (base, exponent), sizes = operands(node), shape(node.outputs[0])

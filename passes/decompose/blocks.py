@@ -8,10 +8,19 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
-from ...irgraph.query import Array, Shape, dtype, require, shape
+from ...irgraph.query import (
+    Array,
+    Shape,
+    dtype,
+    require,
+    shape,
+)
 from ...irgraph.views import Conv, Window
-from ...targets.window_faults import long_line_axis
-from ..api import Builder, Replacement, rule
+from ...rewrite.constraint import constraint
+from ...rewrite.rule import Builder, Replacement, rule
+
+_UNTILED_LENGTH = 8192
+_MANY_PIECES = 256 * 128  # Taps times stride. Beyond it, a build takes minutes.
 
 _SHORT_STRIDE = 8
 _LONGEST_LINE = 8000  # Blocks. Compilers need not tile an axis of this length.
@@ -73,10 +82,43 @@ def _overlapping_blocks(conv: Conv, axis: int, width: int, extra: int, new: Buil
     )
 
 
-@rule("Conv", mends=("max_line_kernel", "max_line_stride"))
+def long_line_axis(conv: Conv) -> int:
+    """The axis of the input along which the kernel is longest."""
+    return 2 + conv.kernel.index(max(conv.kernel))
+
+
+@constraint("Conv")
+def max_line_kernel(node: ir.Node, limit: int) -> str | None:
+    """A kernel has at most {limit} taps along a waveform, or if it takes long strides.
+
+    The compiler cuts a longer one into pieces, and each piece again for its stride.
+    """
+    conv = Conv.of(node)
+    axis, taps = long_line_axis(conv), max(conv.kernel)
+    if taps <= limit or conv.window.dilations[axis - 2] > 1:
+        return None
+    if (length := shape(conv.x)[axis]) > _UNTILED_LENGTH:
+        return f"it has {taps} along {length} samples"
+    if conv.in_channels == 1 and math.prod(conv.kernel) == taps > 4 * limit:
+        return f"it has {taps} over one channel"  # Such filters come in banks of many Convs.
+    stride = conv.window.strides[axis - 2]
+    return f"it has {taps}, and a stride of {stride}" if taps * stride > _MANY_PIECES else None
+
+
+@constraint("Conv")
+def max_line_stride(node: ir.Node, limit: int) -> str | None:
+    """A Conv along a waveform has a stride of at most {limit}."""
+    conv = Conv.of(node)
+    axis = long_line_axis(conv)
+    stride, length = conv.window.strides[axis - 2], shape(conv.x)[axis]
+    is_long = length > _UNTILED_LENGTH and conv.window.dilations[axis - 2] == 1
+    return f"it is {stride} along {length} samples" if is_long and stride > limit else None
+
+
+@rule("Conv", mends=(max_line_kernel, max_line_stride))
 def convolve_blocks(node: ir.Node, new: Builder) -> Replacement:
     """Make channels of blocks of samples, so that a long kernel has a few taps and no stride."""
-    conv, most = Conv.of(node), new.target.limit("max_line_kernel") or 1
+    conv, most = Conv.of(node), new.target.limit(max_line_kernel) or 1
     window, axis = conv.window, long_line_axis(conv)
     index, results = axis - 2, shape(node.outputs[0])[axis]
     size, stride = window.kernel[index], window.strides[index]

@@ -26,8 +26,8 @@ from ...irgraph.query import (
 )
 from ...irgraph.regions import ancestors
 from ...irgraph.shapes import refresh
-from ...targets.target import OPERATOR
-from ..api import Builder, Replacement, rule
+from ...rewrite.rule import Builder, Replacement, rule
+from ...rewrite.target import OPERATOR
 from ..simplify.constants import fold_shape
 from ..simplify.control_flow import worked_out
 

@@ -10,11 +10,12 @@ import onnx_ir as ir
 
 from ...irgraph.query import constant, operand, optional_operand, shape
 from ...irgraph.views import Conv, Window
-from ..api import Builder, Replacement, rule
+from ...rewrite.rule import Builder, Replacement, rule
+from ..limits.windows import equal_dilations, grouped_weights_are_constant, planar_conv
 from .kernels import sum_of_tiles
 
 
-@rule("Conv", "ConvTranspose", mends="equal_dilations")
+@rule("Conv", "ConvTranspose", mends=equal_dilations)
 def drop_one_dilation(node: ir.Node, new: Builder) -> Replacement:
     """Where two dilations differ, apply the taps of one axis without dilation."""
     conv = Conv.of(node)
@@ -31,7 +32,7 @@ def drop_one_dilation(node: ir.Node, new: Builder) -> Replacement:
     return new.conv(weight=np.moveaxis(spread, 0, axis + 2), like=conv, window=dense)
 
 
-@rule("Conv", mends="grouped_weights_are_constant")
+@rule("Conv", mends=grouped_weights_are_constant)
 def separate_groups(node: ir.Node, new: Builder) -> Replacement:
     """Run each group of a Conv with computed weights as a Conv of its own."""
     conv, bias = Conv.of(node), optional_operand(node, 2)
@@ -54,7 +55,7 @@ def _planes_at(x: ir.Value, wanted: list[range], new: Builder) -> list[ir.Value]
     return [new.slice(x, {1: range(p.start + before, p.stop + before, p.step)}) for p in wanted]
 
 
-@rule("Conv", "ConvTranspose", mends="planar_conv")
+@rule("Conv", "ConvTranspose", mends=planar_conv)
 def convolve_by_planes(node: ir.Node, new: Builder) -> Replacement:
     """Write a 3-D convolution as a 2-D one for each tap in depth, with depth as the batch."""
     conv = Conv.of(node)

@@ -13,9 +13,9 @@ from ...irgraph.inline import function_body, inline
 from ...irgraph.intervals import interval
 from ...irgraph.kinds import COMPARISONS, QUANTISERS, RANDOM, REDUCTIONS
 from ...irgraph.query import Declined, is_float, operand, operands, require, shape, static_shape
-from ...targets.target import OPERATOR
+from ...rewrite.rule import Builder, Replacement, rule
+from ...rewrite.target import OPERATOR
 from ...verify.runtime import newest_opset
-from ..api import Builder, Replacement, rule
 from ..opset.respell import respell
 
 _NO_GAIN = RANDOM | QUANTISERS | {"Loop"}

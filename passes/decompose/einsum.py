@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from ...irgraph.query import Shape, argument, is_constant, operands, require, shape
-from ...targets.target import OPERATOR
-from ..api import Builder, Replacement, rule
+from ...rewrite.rule import Builder, Replacement, rule
+from ...rewrite.target import OPERATOR
 
 _UNNAMED = "0123456789"  # For the axes that an ellipsis covers, counted from the last.
 

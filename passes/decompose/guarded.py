@@ -7,11 +7,12 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from ...irgraph.intervals import Holds, holds
+from ...irgraph.interval_bounds import Holds
+from ...irgraph.intervals import holds
 from ...irgraph.kinds import operators
 from ...irgraph.query import constant, is_constant, is_op, operands, require, shape
-from ...targets.target import OPERATOR
-from ..api import Builder, Replacement, rule
+from ...rewrite.rule import Builder, Replacement, rule
+from ...rewrite.target import OPERATOR
 from .masks import flip, indicator
 from .selection import broadcast
 

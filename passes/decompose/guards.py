@@ -7,7 +7,8 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from ...irgraph.intervals import Holds, holds
+from ...irgraph.interval_bounds import Holds
+from ...irgraph.intervals import holds
 from ...irgraph.query import (
     dtype,
     operand,
@@ -20,8 +21,8 @@ from ...irgraph.query import (
     shape,
 )
 from ...irgraph.views import reduced_axes, softmax_axes
-from ...targets.target import OPERATOR
-from ..api import Builder, Replacement, rule
+from ...rewrite.rule import Builder, Replacement, rule
+from ...rewrite.target import OPERATOR
 from .selection import broadcast
 
 _NO_WEIGHT = -800.0  # Its exponential is zero in every float type.

@@ -10,8 +10,8 @@ import onnx_ir as ir
 
 from ...irgraph.intervals import interval
 from ...irgraph.query import Array, argument, axis_of, operands, require, shape
-from ...targets.target import OPERATOR
-from ..api import Builder, Replacement, rule
+from ...rewrite.rule import Builder, Replacement, rule
+from ...rewrite.target import OPERATOR
 
 _INDEX, _FLOAT = ir.DataType.INT64, ir.DataType.FLOAT
 

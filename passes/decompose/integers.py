@@ -7,8 +7,8 @@ import onnx_ir as ir
 
 from ...irgraph.intervals import interval
 from ...irgraph.query import dtype, operand, require
-from ...targets.target import OPERATOR
-from ..api import Builder, Replacement, rule
+from ...rewrite.rule import Builder, Replacement, rule
+from ...rewrite.target import OPERATOR
 
 _FLOAT = ir.DataType.FLOAT
 

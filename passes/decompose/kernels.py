@@ -17,18 +17,28 @@ from ...irgraph.query import (
     shape,
 )
 from ...irgraph.views import Conv
-from ...targets.target import Target
-from ...targets.windows import taps_at_stride
-from ..api import Builder, Replacement, rule
+from ...rewrite.constraint import constraint
+from ...rewrite.rule import Builder, Replacement, rule
+from ...rewrite.target import Target
+from ..limits.windows import max_depthwise_kernel, max_kernel_per_stride, sizes_text, taps_at_stride
 from .quiet_tiles import quietest_tiles
 from .tiles import even_parts, live_taps, tile
 
 
+@constraint("Conv")
+def max_conv_kernel(node: ir.Node, limit: int) -> str | None:
+    """A dilated kernel has at most {limit} taps on each axis. The compiler splits other kernels."""
+    window = Conv.of(node).window
+    if max(window.dilations) > 1 and max(window.kernel) > limit:
+        return f"its kernel is {sizes_text(window.kernel)}"
+    return None
+
+
 def _longest(conv: Conv, stride: int, target: Target) -> int:
-    per_stride = target.limit("max_kernel_per_stride")
+    per_stride = target.limit(max_kernel_per_stride)
     limits = [
-        target.limit("max_conv_kernel"),
-        target.limit("max_depthwise_kernel") if conv.is_depthwise else None,
+        target.limit(max_conv_kernel),
+        target.limit(max_depthwise_kernel) if conv.is_depthwise else None,
         per_stride and taps_at_stride(per_stride, stride),
     ]
     return min(filter(None, limits), default=max(conv.kernel))
@@ -69,7 +79,7 @@ def sum_of_tiles(conv: Conv, longest: Sequence[int], new: Builder) -> ir.Value:
     return new.total(terms)
 
 
-@rule("Conv", mends=("max_depthwise_kernel", "max_conv_kernel", "max_kernel_per_stride"))
+@rule("Conv", mends=(max_depthwise_kernel, max_conv_kernel, max_kernel_per_stride))
 def split_kernel(node: ir.Node, new: Builder) -> Replacement:
     """Split a kernel past the target's limit into as few tiles as possible, and add them up."""
     conv = Conv.of(node)

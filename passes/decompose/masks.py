@@ -7,7 +7,8 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from ...irgraph.intervals import Holds, holds, interval
+from ...irgraph.interval_bounds import Holds
+from ...irgraph.intervals import holds, interval
 from ...irgraph.kinds import COMPARISONS, RESHAPES
 from ...irgraph.query import (
     Array,
@@ -23,8 +24,8 @@ from ...irgraph.query import (
     require,
     shape,
 )
-from ...targets.target import OPERATOR
-from ..api import Builder, Replacement, rule
+from ...rewrite.rule import Builder, Replacement, rule
+from ...rewrite.target import OPERATOR
 from .selection import FILL, Routing, broadcast, route
 
 _FLOAT = ir.DataType.FLOAT

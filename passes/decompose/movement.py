@@ -22,11 +22,24 @@ from ...irgraph.query import (
     shape,
     used_once,
 )
-from ...irgraph.views import Conv, Pad
-from ...targets.target import CPU_OPERATOR, OPERATOR
+from ...irgraph.views import (
+    Conv,
+    Pad,
+)
+from ...rewrite.constraint import constraint
+from ...rewrite.rule import Builder, Replacement, rule
+from ...rewrite.target import CPU_OPERATOR, OPERATOR
 from ...verify.interpreter import interpret
 from ...verify.runtime import CannotRun
-from ..api import Builder, Replacement, rule
+from ..limits.tensors import (
+    depth_first_depth_to_space,
+    depth_first_space_to_depth,
+    plain_pad,
+    unexpanded_batch,
+    unpadded_batch,
+    zero_pad_value,
+    zeros_before_conv,
+)
 from .selection import FILL, Routing, broadcast, route, take
 
 # The inputs that hold data. The others hold indices.
@@ -39,7 +52,16 @@ _DATA_INPUTS = {
 _COMBINERS = {"add": ("Add", 0), "mul": ("Mul", 1), "max": ("Max", -np.inf), "min": ("Min", np.inf)}
 _EXACT_IN_FLOAT32 = 1 << 24
 _MOST_COPIES = 64
-_NO_PAD = ("zero_pad_value", "zeros_before_conv", "max_padded_axis")  # These leave no Pad at all.
+
+
+@constraint("Pad")
+def max_padded_axis(node: ir.Node, limit: int) -> str | None:
+    """A Pad gives a height and width of at most {limit}."""
+    sizes = shape(node.outputs[0])
+    return f"it gives {list(sizes)}" if max(sizes[-2:], default=0) > limit else None
+
+
+_NO_PAD = (zero_pad_value, zeros_before_conv, max_padded_axis)  # These leave no Pad at all.
 
 
 def _trace(node: ir.Node, sources: list[ir.Value]) -> tuple[Array, Array]:
@@ -115,7 +137,7 @@ def tile_as_concat(node: ir.Node, new: Builder) -> Replacement:
     return x
 
 
-@rule("Expand", mends="unexpanded_batch")
+@rule("Expand", mends=unexpanded_batch)
 def expand_batch_as_concat(node: ir.Node, new: Builder) -> Replacement:
     """Repeat the batch axis by Concat, and leave the other axes to Expand."""
     x, (batch, *rest) = operand(node), shape(node.outputs[0])
@@ -124,7 +146,7 @@ def expand_batch_as_concat(node: ir.Node, new: Builder) -> Replacement:
     return _repeat(broadcast(item, (1, *rest), new), 0, batch, new)
 
 
-@rule("Pad", mends=("plain_pad", "unpadded_batch", *_NO_PAD))
+@rule("Pad", mends=(plain_pad, unpadded_batch, *_NO_PAD))
 def pad_by_concat(node: ir.Node, new: Builder) -> Replacement:
     """Crop by Slice, and add by Concat whatever padding the target's Pad cannot."""
     pad, sizes = Pad.of(node), shape(node.inputs[0])
@@ -133,7 +155,7 @@ def pad_by_concat(node: ir.Node, new: Builder) -> Replacement:
     x = new.slice(pad.x, dict(enumerate(kept)))
     begin, end = ([max(amount, 0) for amount in amounts] for amounts in (pad.begin, pad.end))
     is_known = pad.mode != "wrap" and not new.breaks(node, *_NO_PAD)
-    by_hand = range(len(sizes)) if not is_known else range(new.target.has("unpadded_batch"))
+    by_hand = range(len(sizes)) if not is_known else range(new.target.has(unpadded_batch))
     for axis in by_hand:
         x = _pad_axis(x, axis, (begin[axis], end[axis]), pad, new)
         begin[axis] = end[axis] = 0
@@ -166,14 +188,14 @@ def _swap_channels(x: ir.Value, outer: int, new: Builder) -> ir.Value:
     return new.reshape(new.transpose(grid, [0, 2, 1, 3]), shape(x))
 
 
-@rule("DepthToSpace", mends="depth_first_depth_to_space")
+@rule("DepthToSpace", mends=depth_first_depth_to_space)
 def reorder_before_depth_to_space(node: ir.Node, new: Builder) -> Replacement:
     """Write DepthToSpace's mode CRD as DCR, reordering the channels in the Conv before it."""
     x = _swap_channels(operand(node), shape(node.outputs[0])[1], new)
     return new.op("DepthToSpace", x, blocksize=argument(node, "blocksize"))
 
 
-@rule("SpaceToDepth", mends="depth_first_space_to_depth")
+@rule("SpaceToDepth", mends=depth_first_space_to_depth)
 def reorder_after_space_to_depth(node: ir.Node, new: Builder) -> Replacement:
     """Write SpaceToDepth's mode CRD as DCR, and reorder the channels."""
     block = argument(node, "blocksize")

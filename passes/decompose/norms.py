@@ -18,8 +18,9 @@ from ...irgraph.query import (
     shape,
     used_outputs,
 )
-from ...targets.target import OPERATOR
-from ..api import Builder, Replacement, rule
+from ...rewrite.rule import Builder, Replacement, rule
+from ...rewrite.target import OPERATOR
+from ..limits.tensors import planar_norm
 
 
 @rule("LayerNormalization", mends=OPERATOR)
@@ -71,7 +72,7 @@ def expand_lp_norm(node: ir.Node, new: Builder) -> Replacement:
     return new.op("Mul", x, new.op("Div", has_length, new.op("Clip", norm, min=tiny)))
 
 
-@rule("BatchNormalization", "InstanceNormalization", mends="planar_norm")
+@rule("BatchNormalization", "InstanceNormalization", mends=planar_norm)
 def flatten_for_norm(node: ir.Node, new: Builder) -> Replacement:
     """Normalise a tensor of five or more axes as one of four."""
     require(used_outputs(node) == [node.outputs[0]], "its statistics are read")

@@ -22,14 +22,36 @@ from ...irgraph.query import (
 )
 from ...irgraph.steps import rounding_matters
 from ...irgraph.views import Pool, Window
-from ...targets.target import OPERATOR
+from ...rewrite.constraint import constraint
+from ...rewrite.rule import Builder, Replacement, rule
+from ...rewrite.target import OPERATOR
 from ...verify.interpreter import interpret
 from ...verify.runtime import CannotRun
-from ..api import Builder, Replacement, rule
+from ..limits.windows import no_ceil_mode, planar_pool, undilated_pool
 from .selection import take
 
 _SMALL_BOX = 64  # Taps. A larger box is summed one axis at a time.
-_NEEDS_CONV = ("undilated_pool", "no_overhanging_average", "evenly_padded_average")
+
+
+@constraint("AveragePool")
+def no_overhanging_average(node: ir.Node) -> str | None:
+    """An AveragePool that counts its padding has no last window that runs past that padding."""
+    pool = Pool.of(node)
+    return "ceil_mode adds such a window" if pool.counts_padding and pool.overhangs else None
+
+
+@constraint("AveragePool")
+def evenly_padded_average(node: ir.Node) -> str | None:
+    """An AveragePool that counts its padding reads no more of it at the end than at the start."""
+    pool = Pool.of(node)
+    if pool.counts_padding and not pool.overhangs:
+        read = pool.window.covering(shape(pool.x)[2:], shape(node.outputs[0])[2:])
+        if any(end > begin for begin, end in zip(read.begin, read.end)):
+            return f"its pads are {list(pool.window.pads)}"
+    return None
+
+
+_NEEDS_CONV = (undilated_pool, no_overhanging_average, evenly_padded_average)
 
 
 def plain_pool(node: ir.Node) -> Pool:
@@ -100,7 +122,7 @@ def average_by_conv(pool: Pool, new: Builder) -> ir.Value:
     return mean if (correction == 1).all() else new.op("Mul", mean, correction)
 
 
-@rule("AveragePool", mends=("no_ceil_mode", *_NEEDS_CONV))
+@rule("AveragePool", mends=(no_ceil_mode, *_NEEDS_CONV))
 def average_as_conv(node: ir.Node, new: Builder) -> Replacement:
     """Write a dilated or overhanging AveragePool as a depthwise Conv and a constant divisor."""
     pool = plain_pool(node)
@@ -108,7 +130,7 @@ def average_as_conv(node: ir.Node, new: Builder) -> Replacement:
     return average_by_conv(pool, new) if is_needed else None
 
 
-@rule("MaxPool", "AveragePool", mends="no_ceil_mode")
+@rule("MaxPool", "AveragePool", mends=no_ceil_mode)
 def round_pool_down(node: ir.Node, new: Builder) -> Replacement:
     """Drop `ceil_mode`, and pad the end of a MaxPool to keep its last window."""
     pool = plain_pool(node)
@@ -118,7 +140,7 @@ def round_pool_down(node: ir.Node, new: Builder) -> Replacement:
     return pool_like(pool, pool.x, window, new)
 
 
-@rule("MaxPool", mends="undilated_pool")
+@rule("MaxPool", mends=undilated_pool)
 def maximum_of_taps(node: ir.Node, new: Builder) -> Replacement:
     """Write a dilated MaxPool as the Max of shifted Slices, one axis at a time."""
     pool = plain_pool(node)
@@ -154,12 +176,19 @@ def _as_plane(sizes: Shape, start: int, stop: int) -> Shape:
     return (*before, sizes[start + 2], math.prod(sizes[start + 3 :]))
 
 
+@constraint("MaxPool")
+def planar_max_pool(node: ir.Node) -> str | None:
+    """A MaxPool has one or two spatial axes."""
+    axes = len(argument(node, "kernel_shape"))
+    return f"it is {axes}-D" if axes > 2 else None
+
+
 @rule(
     "MaxPool",
     "AveragePool",
     "GlobalMaxPool",
     "GlobalAveragePool",
-    mends=("planar_pool", "planar_max_pool"),
+    mends=(planar_pool, planar_max_pool),
 )
 def pool_by_planes(node: ir.Node, new: Builder) -> Replacement:
     """Write a 1-D or 3-D pool as 2-D pools."""

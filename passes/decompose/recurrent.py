@@ -18,8 +18,10 @@ from ...irgraph.query import (
     shape,
     use_count,
 )
-from ...targets.target import OPERATOR
-from ..api import Builder, Replacement, rule
+from ...rewrite.constraint import constraint
+from ...rewrite.rule import Builder, Replacement, rule
+from ...rewrite.target import OPERATOR
+from ..limits.arithmetic import plain_recurrence, single_lstm_batch
 from ..simplify.control_flow import require_room
 
 _Activation = Callable[[ir.Value], ir.Value]
@@ -125,10 +127,10 @@ class _Cell:
         return op("Mul", gate(1, c), self.activations[2](c)), c
 
 
-@rule("LSTM", mends="single_lstm_batch")
+@rule("LSTM", mends=single_lstm_batch)
 def split_lstm_batch(node: ir.Node, new: Builder) -> Replacement:
     """Run an LSTM once for each item of the batch, on the same weights."""
-    require(not new.breaks(node, "plain_recurrence"), "it is not the usual cell")
+    require(not new.breaks(node, plain_recurrence), "it is not the usual cell")
     batch = shape(node.inputs[0])[1]
     require_room(new, 4 * batch)
     results = []
@@ -142,7 +144,20 @@ def split_lstm_batch(node: ir.Node, new: Builder) -> Replacement:
     ]
 
 
-@rule(*RECURRENT, mends=(OPERATOR, "plain_recurrence", "reset_after_linear", "no_single_step_gru"))
+@constraint("GRU", advice="Export it with linear_before_reset=1, as PyTorch does.")
+def reset_after_linear(node: ir.Node) -> str | None:
+    """A GRU sets linear_before_reset."""
+    return None if argument(node, "linear_before_reset") else "it does not"
+
+
+@constraint("GRU")
+def no_single_step_gru(node: ir.Node) -> str | None:
+    """A GRU of one step, as in a streaming model, is written out: its own gates overflow."""
+    steps = shape(node.inputs[0])[argument(node, "layout") or 0]
+    return "it has one step" if steps == 1 else None
+
+
+@rule(*RECURRENT, mends=(OPERATOR, plain_recurrence, reset_after_linear, no_single_step_gru))
 def unroll_recurrence(node: ir.Node, new: Builder) -> Replacement:
     """Write out each step of a GRU, RNN or LSTM over a fixed length. The steps share weights."""
     require(optional_operand(node, 4) is None, "its sequences have their own lengths")

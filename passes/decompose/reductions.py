@@ -10,8 +10,9 @@ import onnx_ir as ir
 from ...irgraph.intervals import interval
 from ...irgraph.query import argument, axis_of, dtype, is_float, operand, require, shape
 from ...irgraph.views import reduced_axes
-from ...targets.target import OPERATOR
-from ..api import Builder, Replacement, rule
+from ...rewrite.rule import Builder, Replacement, rule
+from ...rewrite.target import OPERATOR
+from ..limits.tensors import arg_drops_axis, arg_takes_first
 
 
 @rule("ReduceLogSumExp", mends=OPERATOR)
@@ -64,7 +65,7 @@ def cumulate_by_doubling(node: ir.Node, new: Builder) -> Replacement:
     return x
 
 
-@rule("ArgMax", "ArgMin", mends=("arg_drops_axis", "arg_takes_first"))
+@rule("ArgMax", "ArgMin", mends=(arg_drops_axis, arg_takes_first))
 def plain_arg(node: ir.Node, new: Builder) -> Replacement:
     """Restore a kept axis by Reshape, and find the last of equals by searching backwards."""
     x, axis = operand(node), axis_of(node)

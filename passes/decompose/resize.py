@@ -9,15 +9,42 @@ import onnx_ir as ir
 
 from ...irgraph.builder import GraphBuilder
 from ...irgraph.edit import detach
-from ...irgraph.query import Array, Declined, argument, is_float, require
+from ...irgraph.query import (
+    Array,
+    Declined,
+    argument,
+    is_constant,
+    is_float,
+    producer,
+    rank,
+    require,
+)
 from ...irgraph.schemas import opset_of
 from ...irgraph.views import Resize
+from ...rewrite.constraint import constraint
+from ...rewrite.rule import Builder, Replacement, rule
 from ...verify.interpreter import evaluate, interpret
 from ...verify.runtime import CannotRun
-from ..api import Builder, Replacement, rule
+from ..limits.tensors import plain_resize, whole_resize
 from .selection import take
 
-_LIMITS = ("plain_resize", "whole_resize", "exact_resize")
+
+@constraint("Resize", "Upsample")
+def exact_resize(node: ir.Node) -> str | None:
+    """A nearest Resize rounds down or repeats each element, and a linear one is not asymmetric."""
+    resize = Resize.of(node)
+    if resize.mode == "linear":
+        return "it is linear and asymmetric" if resize.coordinates == "asymmetric" else None
+    if resize.mode != "nearest" or (resize.coordinates, resize.rounding) == ("asymmetric", "floor"):
+        return None
+    has_one_whole_factor = len(set(resize.scales[2:])) == 1 and resize.scales[-1] % 1 == 0
+    is_centred = resize.coordinates.endswith("half_pixel") and resize.rounding.startswith("round")
+    if has_one_whole_factor and is_centred:
+        return None
+    return f"it has {resize.coordinates} coordinates and rounds by {resize.rounding}"
+
+
+_LIMITS = (plain_resize, whole_resize, exact_resize)
 _SETTINGS = (
     "mode coordinate_transformation_mode nearest_mode cubic_coeff_a exclude_outside antialias"
 )
@@ -76,10 +103,25 @@ def _weights(node: ir.Node, resize: Resize, axis: int) -> Array:
     return weights
 
 
+def weighted_gathers(add: ir.Node) -> list[ir.Node]:
+    """The Gathers by a constant list whose results this Add takes, times a constant."""
+    products = filter(None, (producer(term, "Mul") for term in add.inputs))
+    factors = [x for mul in products if any(map(is_constant, mul.inputs)) for x in mul.inputs]
+    gathers = filter(None, (producer(factor, "Gather") for factor in factors))
+    return [node for node in gathers if is_constant(node.inputs[1]) and rank(node.inputs[1]) == 1]
+
+
+@constraint("Add")
+def no_gather_resize(node: ir.Node) -> str | None:
+    """An image is not resampled as a weighted sum of Gathers."""
+    is_image = rank(node.outputs[0]) == 4
+    return "it is such a sum" if is_image and weighted_gathers(node) else None
+
+
 def _weigh(x: ir.Value, axis: int, rank: int, weights: Array, new: Builder) -> ir.Value:
     taps = max(1, int((weights != 0).sum(axis=0).max()))
     on_cpu = new.target.cpu_layers
-    lacks_gather = new.target.has("no_gather_resize") or not (on_cpu is None or "Gather" in on_cpu)
+    lacks_gather = new.target.has(no_gather_resize) or not (on_cpu is None or "Gather" in on_cpu)
     if taps > _MOST_GATHERS or lacks_gather:
         swap = list(range(rank))
         swap[axis], swap[-1] = swap[-1], swap[axis]
@@ -93,7 +135,7 @@ def _weigh(x: ir.Value, axis: int, rank: int, weights: Array, new: Builder) -> i
     return new.total(terms)
 
 
-@rule("Resize", "Upsample", mends="plain_resize")
+@rule("Resize", "Upsample", mends=plain_resize)
 def resize_line_as_plane(node: ir.Node, new: Builder) -> Replacement:
     """Write a 1-D Resize as a 2-D one."""
     resize = Resize.of(node)

@@ -9,10 +9,19 @@ from itertools import product
 import numpy as np
 import onnx_ir as ir
 
-from ...irgraph.intervals import Holds, holds
-from ...irgraph.query import argument, is_float, operands, require, shape
-from ...targets.target import OPERATOR
-from ..api import Builder, Replacement, rule
+from ...irgraph.interval_bounds import Holds
+from ...irgraph.intervals import holds
+from ...irgraph.query import (
+    argument,
+    is_float,
+    operands,
+    require,
+    shape,
+)
+from ...rewrite.constraint import constraint
+from ...rewrite.rule import Builder, Replacement, rule
+from ...rewrite.target import OPERATOR
+from ..limits.tensors import planar_grid_sample
 from .indexing import flat_index
 
 # Each neighbour's weight as a polynomial in the point's distance from the pixel before it, by the
@@ -94,7 +103,13 @@ def _product(factors: list[ir.Value], new: Builder) -> ir.Value:
     )
 
 
-@rule("GridSample", mends=(OPERATOR, "plain_grid_sample", "planar_grid_sample"))
+@constraint("GridSample")
+def plain_grid_sample(node: ir.Node) -> str | None:
+    """GridSample is nearest or linear."""
+    return "it is cubic" if "cubic" in argument(node, "mode") else None
+
+
+@rule("GridSample", mends=(OPERATOR, plain_grid_sample, planar_grid_sample))
 def sample_by_gathers(node: ir.Node, new: Builder) -> Replacement:
     """Write GridSample as a weighted sum of Gathers, one for each neighbour of a point."""
     x, grid = operands(node)

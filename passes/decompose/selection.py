@@ -11,7 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ...irgraph.query import Array, Shape, constant, dtype, is_constant, shape
-from ..api import Builder
+from ...rewrite.rule import Builder
 
 MOST_RUNS = 12
 _SMALL = 16_384  # Elements. A larger constant is stored once and expanded.

@@ -17,8 +17,8 @@ from ...irgraph.query import (
     require,
     shape,
 )
-from ...targets.target import OPERATOR
-from ..api import Builder, Replacement, rule
+from ...rewrite.rule import Builder, Replacement, rule
+from ...rewrite.target import OPERATOR
 from .blocks import blocks_as_channels, filters_for_blocks
 
 _LARGEST_TABLE = 1 << 25  # Weights. A one-sided transform of 4,096 samples needs half of these.

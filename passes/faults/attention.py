@@ -6,10 +6,17 @@ import math
 
 import onnx_ir as ir
 
-from ...irgraph.attention import attention_ending_at
-from ...irgraph.query import operand, producer, rank, shape
+from ...irgraph.attention import attention_ending_at, swaps_last_axes
+from ...irgraph.query import (
+    is_constant,
+    operand,
+    producer,
+    rank,
+    shape,
+)
 from ...irgraph.views import permutation
-from ..api import Builder, Replacement, rule
+from ...rewrite.constraint import constraint
+from ...rewrite.rule import Builder, Replacement, rule
 from ..decompose.selection import broadcast
 
 
@@ -22,7 +29,28 @@ def _swapped(x: ir.Value, new: Builder) -> ir.Value:
     return new.transpose(x, order)
 
 
-@rule("MatMul", mends="plain_attention")
+@constraint("MatMul")
+def plain_attention(node: ir.Node) -> str | None:
+    """Attention is Softmax(Q x K) x V, with three axes if Q is channels first or one is stored."""
+    attention = attention_ending_at(node)
+    if attention is None:
+        return None
+    if attention.side or attention.is_transposed:
+        return "the weights are on the right" if attention.side else "the weights are transposed"
+    if len(attention.batch) > 1 and attention.has_constant_factor:
+        return "its queries, keys or values are a constant"
+    if len(attention.batch) > 1 and attention.has_one_batch_axis:
+        if not attention.is_over_rows:
+            return "its Softmax runs down the columns"
+        query = operand(attention.scores)
+        if (scale := producer(query, "Mul", "Div")) is not None:
+            query = operand(scale, int(is_constant(scale.inputs[0])))
+        if swaps_last_axes(producer(query, "Transpose")):
+            return f"it has {rank(query)} axes"
+    return None
+
+
+@rule("MatMul", mends=plain_attention)
 def straighten_attention(node: ir.Node, new: Builder) -> Replacement:
     """Write attention as Softmax(Q x K) x V, transposing its operands and not its weights."""
     attention = attention_ending_at(node)

@@ -5,12 +5,25 @@ from __future__ import annotations
 import itertools
 import math
 
+import numpy as np
 import onnx_ir as ir
 
-from ...irgraph.query import constant, is_constant, operand, optional_operand, require, shape
+from ...irgraph.kinds import RESHAPES
+from ...irgraph.query import (
+    constant,
+    is_constant,
+    operand,
+    operands,
+    optional_operand,
+    producer,
+    require,
+    shape,
+    used_once,
+)
+from ...irgraph.shapes import Provenance, source_of
 from ...irgraph.views import Conv
-from ...targets.computed_weight_faults import path_from_computed_conv
-from ..api import Builder, Replacement, rule
+from ...rewrite.constraint import constraint
+from ...rewrite.rule import Builder, Replacement, rule
 from ..simplify.control_flow import require_room
 
 _NODES_PER_TAP = 2
@@ -32,7 +45,17 @@ def _shifted_copies(conv: Conv, new: Builder) -> ir.Value:
     return new.concat(copies, 2)
 
 
-@rule("Conv", mends="stored_conv_weights")
+def _has_computed_weights(node: ir.Node) -> bool:
+    return source_of(operand(node, 1)) is Provenance.INPUTS
+
+
+@constraint("Conv")
+def stored_conv_weights(node: ir.Node) -> str | None:
+    """A Conv's weights are stored in the model."""
+    return "they are computed" if _has_computed_weights(node) else None
+
+
+@rule("Conv", mends=stored_conv_weights)
 def multiply_by_computed_kernel(node: ir.Node, new: Builder) -> Replacement:
     """Write a Conv with computed weights as a MatMul with a shifted copy of x for each tap."""
     conv, bias = Conv.of(node), optional_operand(node, 2)
@@ -46,13 +69,44 @@ def multiply_by_computed_kernel(node: ir.Node, new: Builder) -> Replacement:
     return new.op("Add", y, new.reshape(bias, (1, filters, *(1 for _ in sizes))))
 
 
-@rule("Conv", mends="no_conv_beside_computed_conv")
+@constraint("Conv")
+def no_conv_beside_computed_conv(node: ir.Node) -> str | None:
+    """A Conv with computed weights has no other Conv directly before or after it."""
+    earlier = producer(node.inputs[0], "Conv")
+    if earlier is not None and any(map(_has_computed_weights, (earlier, node))):
+        return "it reads a Conv"
+    return None
+
+
+@rule("Conv", mends=no_conv_beside_computed_conv)
 def part_two_convs(node: ir.Node, new: Builder) -> Replacement:
     """Put a LeakyRelu of slope 1 between two Convs that the compiler would try to merge."""
     return new.like(node, {0: new.op("LeakyRelu", operand(node), alpha=1.0)})
 
 
-@rule("Mul", "Div", "Neg", mends="unscaled_computed_conv")
+def path_from_computed_conv(scaling: ir.Node) -> list[ir.Node]:
+    """A Conv with computed weights, and the nodes that move its result to this scaling."""
+    x, *others = sorted(operands(scaling), key=is_constant)
+    if not all(is_constant(other) and np.unique(constant(other)).size == 1 for other in others):
+        return []
+    if scaling.op_type == "Div" and x is not scaling.inputs[0]:
+        return []
+    path: list[ir.Node] = []
+    while used_once(x) and (node := producer(x, "Conv", "Transpose", *RESHAPES)):
+        path.insert(0, node)
+        if node.op_type == "Conv":
+            return path if _has_computed_weights(node) else []
+        x = operand(node)
+    return []
+
+
+@constraint("Mul", "Div", "Neg")
+def unscaled_computed_conv(node: ir.Node) -> str | None:
+    """A Conv with computed weights is not scaled by one number, which the compiler would drop."""
+    return "it scales one" if path_from_computed_conv(node) else None
+
+
+@rule("Mul", "Div", "Neg", mends=unscaled_computed_conv)
 def scale_computed_weights(node: ir.Node, new: Builder) -> Replacement:
     """Scale a Conv's computed weights and its bias, where the graph scales its result."""
     conv, *moves = path_from_computed_conv(node)

@@ -8,14 +8,36 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
-from ...irgraph.intervals import Holds, holds
-from ...irgraph.query import Array, axis_of, constant, dtype, is_op, operand, require, shape
-from ...irgraph.views import Window, slice_ranges, split_ranges
-from ..api import Builder, Replacement, rule
+from ...irgraph.interval_bounds import Holds
+from ...irgraph.intervals import holds
+from ...irgraph.kinds import UNARY
+from ...irgraph.query import (
+    Array,
+    axis_of,
+    constant,
+    dtype,
+    is_constant,
+    is_float,
+    is_op,
+    operand,
+    operands,
+    producer,
+    rank,
+    require,
+    shape,
+)
+from ...irgraph.views import (
+    Conv,
+    Window,
+    slice_ranges,
+    split_ranges,
+)
+from ...rewrite.constraint import constraint
+from ...rewrite.rule import Builder, Replacement, rule
 from ..decompose.tiles import largest_divisor
 
-_LIMIT = "max_cut_width"
-_LANES = 16
+TILE_MARGIN = 16  # A tile is this much shorter than the limit.
+
 _MOST_PIECES = 64
 
 
@@ -31,7 +53,7 @@ def _pinned(maps: ir.Value, new: Builder) -> ir.Value:
 def _run(x: ir.Value, part: range, limit: int, new: Builder) -> ir.Value:
     """Evenly spaced places on the last axis, as whole rows of a map and the start of one more."""
     *others, length = shape(x)
-    fewest = max(1, max(min(_LANES, limit // 2), 2 * length // limit) // part.step)
+    fewest = max(1, max(min(TILE_MARGIN, limit // 2), 2 * length // limit) // part.step)
     wholes = math.gcd(length, part.start, len(part)), len(part)
     fitting = (largest_divisor(whole, math.isqrt(length)) for whole in wholes)
     columns = next((each for each in fitting if fewest <= each <= limit // part.step), 2 * fewest)
@@ -87,8 +109,41 @@ def _across(x: ir.Value, axis: int, places: Array, limit: int, new: Builder) -> 
     return new.concat([_run(line, span, limit, new) for span in spans], 1)
 
 
+def _kept_on_last_axis(node: ir.Node) -> int | None:
+    """The shortest piece that the node makes of its last axis; None if it leaves that alone."""
+    last = rank(node.inputs[0]) - 1
+    if is_op(node, "Slice"):
+        kept = slice_ranges(node)[last]
+        return None if kept == range(shape(node.inputs[0])[last]) else len(kept)
+    if axis_of(node) != last:
+        return None
+    return min(map(len, split_ranges(node))) if is_op(node, "Split") else 1
+
+
+@constraint("Slice", "Split", "Gather")
+def max_cut_width(node: ir.Node, limit: int) -> str | None:
+    """A last axis of over {limit} elements is not cut, nor any axis beside one twice as long.
+
+    The compiler copies a tile at a time, and the gap from one row of it to the next overflows.
+    """
+    sizes = shape(node.inputs[0])
+    if not sizes or not is_float(node.inputs[0]) or not all(map(is_constant, operands(node)[1:])):
+        return None  # It runs on the CPU.
+    if is_op(node, "Slice") and slice_ranges(node)[-1].step not in range(1, limit // 2):
+        return None  # So does this.
+    kept = _kept_on_last_axis(node)
+    if is_op(node, "Gather") and kept and math.prod(shape(node.inputs[1])) > limit:
+        return f"it gives {list(shape(node.outputs[0]))}"
+    if sizes[-1] <= limit:
+        return None
+    is_trimmed = kept is None or sizes[-1] - kept < TILE_MARGIN
+    return (
+        None if is_trimmed and sizes[-1] <= 2 * (limit - TILE_MARGIN) else f"it cuts {list(sizes)}"
+    )
+
+
 def _cut(x: ir.Value, axis: int, places: range | Array, new: Builder) -> ir.Value:
-    sizes, limit = shape(x), new.target.limit(_LIMIT) or 0
+    sizes, limit = shape(x), new.target.limit(max_cut_width) or 0
     flat = np.ravel(places) % sizes[axis]
     if axis < len(sizes) - 1:
         taken = _across(x, axis, flat, limit, new)
@@ -99,7 +154,7 @@ def _cut(x: ir.Value, axis: int, places: range | Array, new: Builder) -> ir.Valu
     return new.reshape(taken, (*sizes[:axis], *np.shape(places), *sizes[axis + 1 :]))
 
 
-@rule("Slice", "Split", "Gather", mends=_LIMIT)
+@rule("Slice", "Split", "Gather", mends=max_cut_width)
 def cut_between_rows(node: ir.Node, new: Builder) -> Replacement:
     """Fold a long last axis into rows before the tensor is cut."""
     x = operand(node)
@@ -110,6 +165,41 @@ def cut_between_rows(node: ir.Node, new: Builder) -> Replacement:
         return _cut(x, axis_of(node), constant(node.inputs[1]), new)
     for axis, kept in reversed(list(enumerate(slice_ranges(node)))):
         if kept != range(shape(x)[axis]):
-            is_short = axis < len(shape(x)) - 1 and shape(x)[-1] <= (new.target.limit(_LIMIT) or 0)
+            is_short = axis < len(shape(x)) - 1 and shape(x)[-1] <= (
+                new.target.limit(max_cut_width) or 0
+            )
             x = new.slice(x, {axis: kept}) if is_short else _cut(x, axis, kept, new)
     return x
+
+
+@constraint("Gather")
+def max_flattened_gather(node: ir.Node, limit: int) -> str | None:
+    """A Gather of a map that was reshaped from tokens picks at most {limit} of those.
+
+    The compiler moves it before the Reshape, with an index for each token.
+    """
+    x = operand(node)
+    while (step := producer(x, "Transpose", "Conv", *UNARY)) is not None:
+        if is_op(step, "Conv") and not Conv.of(step).is_pointwise:
+            return None
+        x = operand(step)
+    reshape = producer(x, "Reshape")
+    if reshape is None or rank(x) != 4 or not is_float(x) or not is_constant(node.inputs[1]):
+        return None
+    tokens, size = (
+        set(shape(reshape.inputs[0])) - set(shape(x)),
+        shape(node.inputs[0])[axis_of(node)],
+    )
+    picks = max((n // size for n in tokens if n % size == 0), default=0) * math.prod(
+        shape(node.inputs[1])
+    )
+    return f"it picks {picks}" if picks > limit else None
+
+
+@rule("Gather", mends=max_flattened_gather)
+def gather_after_conv(node: ir.Node, new: Builder) -> Replacement:
+    """Copy the map by a depthwise Conv of three rows, through which no Reshape can move."""
+    x, channels = operand(node), shape(node.inputs[0])[1]
+    middle = np.tile(np.array([0, 1, 0], dtype(x))[:, None], (channels, 1, 1, 1))
+    copy = new.op("Conv", x, middle, kernel_shape=[3, 1], pads=[1, 0, 1, 0], group=channels)
+    return new.like(node, {0: copy})

@@ -19,8 +19,9 @@ from ...irgraph.query import (
     shape,
 )
 from ...irgraph.views import reduced_axes
-from ..api import Builder, Replacement, rule
+from ...rewrite.rule import Builder, Replacement, rule
 from ..contrib.parts import standard
+from .operands import stored_factors
 
 
 def _before_reshapes(x: ir.Value) -> ir.Value:
@@ -53,7 +54,7 @@ def _is_variance(variance: ir.Value, x: ir.Value) -> bool:
     return _per_channel(operand(centred, 1), "ReduceMean") is x
 
 
-@rule("BatchNormalization", mends="stored_factors")
+@rule("BatchNormalization", mends=stored_factors)
 def restore_layer_norm(node: ir.Node, new: Builder) -> Replacement:
     """Write a BatchNormalization by each channel's own mean and variance as a LayerNorm.
 

@@ -4,33 +4,39 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from ...irgraph.intervals import interval
+from ...irgraph.kinds import RESHAPES
 from ...irgraph.query import (
     argument,
-    axis_of,
+    attribute_key,
     constant,
     dtype,
     is_constant,
     is_float,
     is_op,
     operand,
+    operands,
+    optional_operand,
+    producer,
+    rank,
     readers,
-    require,
     shape,
+    use_count,
+    used_once,
 )
 from ...irgraph.schemas import signature_of
-from ...irgraph.steps import require_free_rounding, rounding_matters
-from ...irgraph.views import Conv, permutation, reduced_axes
-from ...targets.layer_faults import is_omitted
-from ..api import Builder, Replacement, rule
-from ..decompose.indexing import from_the_front
-
-_FLOAT = ir.DataType.FLOAT
+from ...irgraph.steps import rounding_matters
+from ...irgraph.views import Conv, permutation, reduced_axes, softmax_axes
+from ...rewrite.constraint import constraint
+from ...rewrite.rule import Builder, Replacement, rule
+from .caps import cap_is_kept
+from .operands import stored_factors
 
 
 def _defaults(node: ir.Node) -> dict[str, Any]:
@@ -46,14 +52,75 @@ def _defaults(node: ir.Node) -> dict[str, Any]:
     return {"perm": permutation(node)} if is_op(node, "Transpose") else found
 
 
-@rule(mends="stated_defaults")
+def is_omitted(node: ir.Node, name: str) -> bool:
+    """Whether the node's opset has this attribute or input, and the node does not give it."""
+    known = signature_of(node)
+    if known is not None and name in known.inputs:
+        return optional_operand(node, known.inputs.index(name)) is None
+    return known is not None and name in known.attributes and name not in node.attributes
+
+
+@constraint()
+def stated_defaults(node: ir.Node, *, settings: Mapping[str, str]) -> str | None:
+    """Settings whose default the compiler gets wrong are written out."""
+    missing = [name for name in settings[node.op_type].split() if is_omitted(node, name)]
+    return f"it leaves out {' and '.join(missing)}" if missing else None
+
+
+@rule(mends=stated_defaults)
 def state_defaults(node: ir.Node, new: Builder) -> Replacement:
     """Write out the settings that a node leaves to their defaults."""
     omitted = {name: value for name, value in _defaults(node).items() if is_omitted(node, name)}
     return new.like(node, **omitted) if omitted else None
 
 
-@rule(mends=("unshared_curve_input", "unshared_silu_gate", "cap_is_kept"))
+def silu_product(sigmoid: ir.Node) -> ir.Node | None:
+    """The Mul of this Sigmoid's result by its input."""
+    products = readers(sigmoid.outputs[0], "Mul") if is_op(sigmoid, "Sigmoid") else []
+    return next((mul for mul in products if sigmoid.inputs[0] in mul.inputs), None)
+
+
+@constraint("Sigmoid", reads_consumers=True)
+def unshared_silu_gate(node: ir.Node) -> str | None:
+    """The Sigmoid in x * Sigmoid(x) has no other reader."""
+    return "it has one" if silu_product(node) and not used_once(node.outputs[0]) else None
+
+
+def _are_equal(a: ir.Value | None, b: ir.Value | None) -> bool:
+    return a is b or (
+        is_constant(a) and is_constant(b) and np.array_equal(constant(a), constant(b))
+    )
+
+
+def _has_twin(node: ir.Node | None) -> bool:
+    """Whether another node computes the same. The compiler's importer would merge the two."""
+    return node is not None and any(
+        twin is not node
+        and twin.graph is node.graph
+        and attribute_key(twin) == attribute_key(node)
+        and len(twin.inputs) == len(node.inputs)
+        and all(map(_are_equal, twin.inputs, node.inputs))
+        for x in operands(node)
+        if not is_constant(x)
+        for twin in readers(x, node.op_type)
+    )
+
+
+@constraint("Sigmoid", "Tanh", "Sqrt", "Log")
+def unshared_curve_input(node: ir.Node) -> str | None:
+    """Sigmoid, Tanh, Sqrt and Log overwrite their input, so nothing else reads it."""
+    if silu_product(node) is not None and used_once(node.outputs[0]):
+        return None
+    x = operand(node)
+    while used_once(x) and (reshape := producer(x, *RESHAPES)) is not None:
+        x = operand(reshape)
+    # The old readers of what a proposal reads may be those that it replaces.
+    is_shared = use_count(x) > 1 and (node.graph is not None or x.graph is None)
+    is_shared = is_shared or (node.graph is not None and _has_twin(x.producer()))
+    return "its input has another reader" if is_shared and not is_constant(x) else None
+
+
+@rule(mends=(unshared_curve_input, unshared_silu_gate, cap_is_kept))
 def copy_curve_input(node: ir.Node, new: Builder) -> Replacement:
     """Give a node a copy of its input, by LeakyRelus that cancel, which compilers keep."""
     x = operand(node)
@@ -64,39 +131,38 @@ def copy_curve_input(node: ir.Node, new: Builder) -> Replacement:
     return new.like(node, {0: copy if slope == 1 else new.op("LeakyRelu", copy, alpha=1 / slope)})
 
 
-@rule("Gather", "GatherElements", "GatherND", mends="indices_from_the_front")
-def count_from_the_front(node: ir.Node, new: Builder) -> Replacement:
-    """Count indices from the front of their axis."""
-    sizes, indices = shape(node.inputs[0]), operand(node, 1)
-    if is_op(node, "GatherND"):
-        size = np.array(sizes[argument(node, "batch_dims", 0) :][: shape(indices)[-1]])
-    else:
-        size = np.array(sizes[axis_of(node)])
-    if is_constant(indices):
-        stored = constant(indices)
-        return new.like(node, {1: new.constant(np.where(stored < 0, stored + size, stored))})
-    # The Relu changes nothing, and shows that no index is negative any more.
-    wrapped = new.op("Relu", new.cast(from_the_front(indices, size.tolist(), new), _FLOAT))
-    require(size.max() <= 2**24, "its axis is too long to count in floats")
-    return new.like(node, {1: new.cast(wrapped, ir.DataType.INT64)})
+@constraint("PRelu")
+def per_channel_prelu(node: ir.Node) -> str | None:
+    """PRelu has one slope, or one for each channel."""
+    sizes = (1,) * (rank(node.inputs[0]) - rank(node.inputs[1])) + shape(node.inputs[1])
+    varying = [axis for axis, size in enumerate(sizes) if size > 1]
+    return f"its slope varies along axes {varying}" if set(varying) - {1} else None
 
 
-@rule("Gather", mends="flat_gather_indices")
-def flatten_indices(node: ir.Node, new: Builder) -> Replacement:
-    """Gather by a flat list of indices, and reshape the result."""
-    indices = operand(node, 1)
-    flat = new.reshape(indices, [int(np.prod(shape(indices)))])
-    return new.reshape(new.like(node, {1: flat})[0], shape(node.outputs[0]))
-
-
-@rule("PRelu", mends=("per_channel_prelu", "stored_factors"))
+@rule("PRelu", mends=(per_channel_prelu, stored_factors))
 def prelu_by_halves(node: ir.Node, new: Builder) -> Replacement:
     """Write PRelu as the positive part of its input, plus the slope times the negative part."""
     x, slope = operand(node), operand(node, 1)
     return new.op("Add", new.op("Relu", x), new.op("Mul", new.op("Min", x, 0.0), slope))
 
 
-@rule("Cast", mends="whole_before_cast")
+def _is_whole(x: ir.Value) -> bool:
+    product = producer(x, "Mul")
+    return interval(x).is_whole or all(
+        producer(f, "Floor", "Sign") for f in (product.inputs if product else [x])
+    )
+
+
+@constraint("Cast")
+def whole_before_cast(node: ir.Node) -> str | None:
+    """A Cast to integers may be dropped, so it is given whole numbers."""
+    x = operand(node)
+    if is_float(x) and dtype(node.outputs[0]).kind in "iu" and not _is_whole(x):
+        return "it has to drop a fraction"
+    return None
+
+
+@rule("Cast", mends=whole_before_cast)
 def truncate_before_cast(node: ir.Node, new: Builder) -> Replacement:
     """Round towards zero before a Cast to integers."""
     x = operand(node)
@@ -106,7 +172,15 @@ def truncate_before_cast(node: ir.Node, new: Builder) -> Replacement:
     return new.like(node, {0: new.op("Mul", new.op("Sign", x), new.op("Floor", new.op("Abs", x)))})
 
 
-@rule("ReduceMean", "ReduceSum", mends="batch_reduced_alone")
+@constraint("ReduceMean", "ReduceSum")
+def batch_reduced_alone(node: ir.Node) -> str | None:
+    """A sum or mean over the first of three or more axes is over that axis alone."""
+    axes = reduced_axes(node)
+    is_mixed = len(axes) > 1 and axes[0] == 0 and rank(node.inputs[0]) > 2
+    return f"it is over axes {axes}" if is_mixed else None
+
+
+@rule("ReduceMean", "ReduceSum", mends=batch_reduced_alone)
 def reduce_batch_last(node: ir.Node, new: Builder) -> Replacement:
     """Reduce the other axes first, and then the first one.
 
@@ -124,20 +198,13 @@ def reduce_batch_last(node: ir.Node, new: Builder) -> Replacement:
     return new.reshape(y, shape(node.outputs[0]))
 
 
-@rule("Sub", mends="no_channel_sum_in_sub")
-def add_the_negative(node: ir.Node, new: Builder) -> Replacement:
-    """Write a Sub as the addition of a negated tensor."""
-    return new.op("Add", operand(node), new.op("Mul", operand(node, 1), -1))
+@constraint("Where")
+def no_lone_where(node: ir.Node) -> str | None:
+    """A Where chooses more than one element."""
+    return "it chooses one" if set(shape(node.outputs[0])) == {1} else None
 
 
-@rule("Div", mends="no_written_softsign")
-def softsign_by_reciprocal(node: ir.Node, new: Builder) -> Replacement:
-    """Write the division in a Softsign as a Mul by the reciprocal."""
-    require_free_rounding(node.outputs[0])
-    return new.op("Mul", operand(node), new.op("Reciprocal", operand(node, 1)))
-
-
-@rule("Where", mends="no_lone_where")
+@rule("Where", mends=no_lone_where)
 def choose_twice(node: ir.Node, new: Builder) -> Replacement:
     """Make a Where of one element choose between pairs, and keep the first of its result."""
     mask, x, y = (new.reshape(operand(node, index), (1, 1)) for index in range(3))
@@ -145,7 +212,14 @@ def choose_twice(node: ir.Node, new: Builder) -> Replacement:
     return new.reshape(new.slice(pair, {1: range(1)}), shape(node.outputs[0]))
 
 
-@rule("Softmax", mends="softmax_has_choice")
+@constraint("Softmax")
+def softmax_has_choice(node: ir.Node) -> str | None:
+    """A Softmax spans more than one element."""
+    sizes = shape(node.inputs[0])
+    return "it spans one" if all(sizes[axis] == 1 for axis in softmax_axes(node)) else None
+
+
+@rule("Softmax", mends=softmax_has_choice)
 def lone_softmax_is_one(node: ir.Node, new: Builder) -> Replacement:
     """Replace the Softmax of a single element by ones."""
     return new.constant(np.ones(shape(node.inputs[0])), dtype(node.inputs[0]))

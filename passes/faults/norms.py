@@ -2,67 +2,85 @@
 
 from __future__ import annotations
 
-import math
-
-import numpy as np
 import onnx_ir as ir
 
-from ...irgraph.patterns import normalization_ending_at
+from ...irgraph.patterns import WrittenNorm, normalization_ending_at
 from ...irgraph.query import (
+    Shape,
     argument,
-    axis_of,
-    constant,
-    dtype,
     is_constant,
+    is_op,
     operand,
-    optional_operand,
-    require,
+    other_operand,
+    producer,
+    scalar,
     shape,
-    used_outputs,
+    sole_reader,
 )
-from ...targets.fusion_faults import inverted_root
-from ..api import Builder, Replacement, rule
+from ...rewrite.constraint import constraint
+from ...rewrite.rule import Builder, Replacement, rule
+from .layer_norm import as_rows, no_bare_norm_of_maps
 
 
-def _as_rows(x: ir.Value, axis: int, new: Builder) -> ir.Value:
-    """`x` with everything from `axis` on as its last axis, in a shape that it does not have."""
-    sizes = shape(x)
-    rows = (1, math.prod(sizes[:axis]), math.prod(sizes[axis:]))
-    return new.reshape(x, (1, *rows) if rows == sizes else rows)
+def _without_leading_ones(sizes: Shape) -> Shape:
+    return sizes[next((axis for axis, size in enumerate(sizes) if size != 1), len(sizes)) :]
 
 
-@rule("LayerNormalization", mends=("plain_layer_norm", "no_bare_norm_of_maps"))
-def normalise_rows(node: ir.Node, new: Builder) -> Replacement:
-    """Reshape the input of a LayerNormalization so that it spans the last of a few axes."""
-    require(used_outputs(node) == [node.outputs[0]], "its statistics are read")
-    x, axis = operand(node), axis_of(node)
-    rows, spanned = _as_rows(x, axis, new), shape(x)[axis:]
-    gain, bias = operand(node, 1), optional_operand(node, 2)
-    factors = [gain] if bias is None else [gain, bias]
-    settings = {"axis": -1, "epsilon": argument(node, "epsilon")}
-    if all(is_constant(factor) and shape(factor) == spanned for factor in factors):
-        flat = [constant(factor).ravel() for factor in factors]
-        return new.reshape(new.op(node.op_type, rows, *flat, **settings), shape(x))
-    ones = np.ones(math.prod(spanned), dtype(x))
-    normal = new.reshape(new.op(node.op_type, rows, ones, 0 * ones, **settings), shape(x))
-    scaled = new.op("Mul", normal, gain)
-    return scaled if bias is None else new.op("Add", scaled, bias)
+def _gain_shapes(norm: WrittenNorm) -> list[Shape]:
+    """The shapes of the constant gain and bias that follow, without their leading ones."""
+    found, value = [], norm.nodes[-1].outputs[0]
+    for op_type in ("Mul", "Add"):
+        node = sole_reader(value, op_type)
+        if node is not None and is_constant(factor := other_operand(node, value)):
+            found.append(_without_leading_ones(shape(factor)))
+            value = node.outputs[0]
+    return found
 
 
-@rule("Div", mends=("norm_gain_fits", "no_bare_norm_of_maps"))
+def _has_odd_gain(norm: WrittenNorm) -> bool:
+    spanned = _without_leading_ones(shape(norm.x)[norm.axes[0] :])
+    return any(sizes != spanned for sizes in _gain_shapes(norm))
+
+
+@constraint("Div", reads_consumers=True)
+def norm_gain_fits(node: ir.Node) -> str | None:
+    """The gain and bias after a written-out LayerNorm have the shape that it normalises."""
+    norm = normalization_ending_at(node)
+    if norm is None or not norm.is_over_last_axes or not _has_odd_gain(norm):
+        return None
+    is_instance_norm = norm.axes == [2, 3] and all(s[1:] == (1, 1) for s in _gain_shapes(norm))
+    return None if is_instance_norm else f"they have the shapes {_gain_shapes(norm)}"
+
+
+@rule("Div", mends=(norm_gain_fits, no_bare_norm_of_maps))
 def part_norm_from_gain(node: ir.Node, new: Builder) -> Replacement:
     """Normalise a reshaped tensor, so that a Reshape keeps the gain out of the fused layer."""
     norm = normalization_ending_at(node)
     if norm is None:
         return None
-    rows = _as_rows(norm.x, norm.axes[0], new)
+    rows = as_rows(norm.x, norm.axes[0], new)
     centred = new.op("Sub", rows, new.reduce("ReduceMean", rows, [-1]))
     variance = new.reduce("ReduceMean", new.op("Pow", centred, 2.0), [-1])
     deviation = new.op("Sqrt", new.op("Add", variance, norm.epsilon))
     return new.reshape(new.op("Div", centred, deviation), shape(node.outputs[0]))
 
 
-@rule("Div", mends="fusable_norm")
+@constraint("Div", reads_consumers=True)
+def fusable_norm(node: ir.Node) -> str | None:
+    """A written-out norm that squares by Pow is fused, so it is a LayerNorm that the chip has."""
+    norm = normalization_ending_at(node)
+    if norm is None or not is_op(norm.square, "Pow"):
+        return None
+    if argument(norm.nodes[0], "axes") == [1]:
+        return "it normalises the channels"
+    if norm.is_over_last_axes and not 1 <= norm.axes[0] <= 3:
+        return f"it starts at axis {norm.axes[0]}"
+    if norm.is_over_last_axes and () in _gain_shapes(norm):
+        return "its gain or bias is one number"
+    return None
+
+
+@rule("Div", mends=fusable_norm)
 def square_by_multiplying(node: ir.Node, new: Builder) -> Replacement:
     """Square by Mul in a written-out norm, which keeps the compiler from fusing it."""
     norm = normalization_ending_at(node)
@@ -72,7 +90,26 @@ def square_by_multiplying(node: ir.Node, new: Builder) -> Replacement:
     return {norm.square.outputs[0]: new.op("Mul", centred, centred)}
 
 
-@rule("Mul", mends="rms_norm_divides")
+def inverted_root(value: ir.Value | None) -> ir.Value | None:
+    """The root, if `value` is 1 / Sqrt(mean + epsilon)."""
+    inverse = producer(value, "Reciprocal", "Div")
+    if inverse is None or (is_op(inverse, "Div") and scalar(inverse.inputs[0]) != 1):
+        return None
+    root = producer(inverse.inputs[-1], "Sqrt")
+    add = None if root is None else producer(root.inputs[0], "Add")
+    is_of_mean = add is not None and any(producer(term, "ReduceMean") for term in add.inputs)
+    return inverse.inputs[-1] if is_of_mean else None
+
+
+@constraint("Mul")
+def rms_norm_divides(node: ir.Node) -> str | None:
+    """A written-out RMSNorm divides by its root."""
+    if any(map(is_constant, node.inputs)) or not any(map(inverted_root, node.inputs)):
+        return None
+    return "it multiplies by the reciprocal"
+
+
+@rule("Mul", mends=rms_norm_divides)
 def divide_by_root(node: ir.Node, new: Builder) -> Replacement:
     """Divide by a norm's root, where the graph multiplies by its reciprocal."""
     for index in (1, 0):

@@ -1,52 +1,41 @@
-"""Matrix products, written so that a compiler cannot take them for another kind of Gemm."""
+"""Matrix products that a compiler fuses wrongly with the nodes beside them."""
 
 from __future__ import annotations
+
+import math
 
 import numpy as np
 import onnx_ir as ir
 
+from ...irgraph.kinds import RESHAPES
+from ...irgraph.patterns import untransposed
 from ...irgraph.query import (
     argument,
     constant,
     is_constant,
+    is_op,
     operand,
-    optional_operand,
+    operands,
+    other_operand,
     producer,
     rank,
+    readers,
     shape,
+    used_once,
 )
-from ...irgraph.views import clip_bounds
-from ...targets.cap_faults import path_from_capped_conv
-from ...targets.product_faults import reshaped_product
-from ..api import Builder, Replacement, rule
+from ...irgraph.views import Conv, Window
+from ...rewrite.constraint import constraint
+from ...rewrite.rule import Builder, Replacement, rule
+from .gemms import reads_transpose
 
 
-@rule("Gemm", mends="plain_gemm")
-def gemm_as_matmul(node: ir.Node, new: Builder) -> Replacement:
-    """Write a Gemm's transposes, factors and bias as nodes of their own."""
-
-    def scaled(x: ir.Value, name: str) -> ir.Value:
-        return x if argument(node, name) == 1 else new.op("Mul", x, argument(node, name))
-
-    left, right = (
-        new.transpose(operand(node, index), [1, 0] if argument(node, name) else [0, 1])
-        for index, name in enumerate(("transA", "transB"))
-    )
-    product, bias = scaled(new.op("MatMul", left, right), "alpha"), optional_operand(node, 2)
-    if bias is None or argument(node, "beta") == 0:
-        return product
-    return new.op("Add", product, scaled(bias, "beta"))
+@constraint("MatMul")
+def batched_transposed_product(node: ir.Node) -> str | None:
+    """A MatMul of a transposed matrix has a batch axis, or it may become a Gemm with transA."""
+    return "it has none" if set(map(rank, node.inputs)) == {2} and reads_transpose(node) else None
 
 
-@rule("MatMul", mends="ranked_left_factor")
-def rank_left_factor(node: ir.Node, new: Builder) -> Replacement:
-    """Give a MatMul's left factor as many axes as its right one."""
-    left, right = operand(node), operand(node, 1)
-    sizes = (1,) * (rank(right) - rank(left)) + shape(left)
-    return new.op("MatMul", new.reshape(left, sizes), right)
-
-
-@rule("MatMul", mends="batched_transposed_product")
+@rule("MatMul", mends=batched_transposed_product)
 def give_product_a_batch(node: ir.Node, new: Builder) -> Replacement:
     """Multiply two matrices with a batch axis of 1."""
     left, right = operand(node), operand(node, 1)
@@ -54,14 +43,46 @@ def give_product_a_batch(node: ir.Node, new: Builder) -> Replacement:
     return new.reshape(product, shape(node.outputs[0]))
 
 
-@rule("Add", mends="no_false_bias")
+@constraint("Add")
+def no_false_bias(node: ir.Node) -> str | None:
+    """A constant that is added to a MatMul, and could be taken for its bias, is a row."""
+    for product in filter(None, node.inputs):
+        if producer(product, "MatMul") and is_constant(term := other_operand(node, product)):
+            sizes, result = shape(term), shape(product)
+            count, is_row = math.prod(sizes), math.prod(sizes[:-1]) == 1
+            if not is_row and ((count,) == result[-1:] or (len(sizes) == 2 and sizes == result)):
+                return f"it has the shape {list(sizes)}"
+    return None
+
+
+@rule("Add", mends=no_false_bias)
 def subtract_the_negative(node: ir.Node, new: Builder) -> Replacement:
     """Write the addition of a constant as a Sub, which is never taken for a bias."""
     index = int(is_constant(node.inputs[1]))
     return new.op("Sub", operand(node, 1 - index), -constant(node.inputs[index]))
 
 
-@rule("Add", mends="no_reshaped_bias")
+def reshaped_product(add: ir.Node) -> ir.Node | None:
+    """The product by a constant whose reshaped result this Add gives a bias, if there is one."""
+    x, bias = sorted(operands(add), key=is_constant)
+    reshape = producer(x, *RESHAPES) if is_constant(bias) and used_once(x) else None
+    product = None if reshape is None else producer(reshape.inputs[0], "MatMul", "Gemm")
+    if product is None or not is_constant(product.inputs[1]) or not used_once(product.outputs[0]):
+        return None
+    columns, count = shape(product.outputs[0])[-1:], math.prod(shape(bias))
+    is_row = shape(bias)[-1:] == shape(x)[-1:] == columns
+    is_bias = (count,) == columns and (is_row or count == math.prod(shape(x)))
+    is_whole = math.prod(shape(add.outputs[0])) == math.prod(shape(x))
+    return product if is_bias and is_whole and count > 1 else None
+
+
+@constraint("Add")
+def no_reshaped_bias(node: ir.Node) -> str | None:
+    """A MatMul gets its bias before any Reshape, or the compiler may lose a Relu after it."""
+    return "a Reshape stands between them" if reshaped_product(node) else None
+
+
+@rule("Add", mends=no_reshaped_bias)
 def add_bias_before_reshape(node: ir.Node, new: Builder) -> Replacement:
     """Give a MatMul its bias first, and reshape the sum."""
     product, bias = reshaped_product(node), next(filter(is_constant, node.inputs))
@@ -71,38 +92,98 @@ def add_bias_before_reshape(node: ir.Node, new: Builder) -> Replacement:
     return new.reshape(total, shape(node.outputs[0]))
 
 
-@rule("Mul", "Div", mends="unscaled_cap")
-def scale_before_cap(node: ir.Node, new: Builder) -> Replacement:
-    """Write Clip(x, 0, m) * s as Clip(x * s, 0, m * s), where s then folds into the weights."""
-    clip, *moves = path_from_capped_conv(node)
-    number = constant(next(filter(is_constant, node.inputs))).flat[0]
-    apply = np.multiply if node.op_type == "Mul" else np.divide
-    cap = apply(number.dtype.type(clip_bounds(clip)[1]), number)
-    y = new.op("Clip", new.op(node.op_type, operand(clip), number), min=0.0, max=float(cap))
-    for move in moves:
-        y = new.like(move, {0: y})[0]
-    sizes = shape(node.outputs[0])
-    return y if shape(y) == sizes else new.op("Expand", y, list(sizes))
+@constraint("Add")
+def no_twin_products(node: ir.Node) -> str | None:
+    """Two MatMuls of one tensor by constants are not added together."""
+    first, second = (producer(term, "MatMul") for term in node.inputs)
+    if first is None or second is None or first.inputs[0] is not second.inputs[0]:
+        return None
+    weights = first.inputs[1], second.inputs[1]
+    is_alike = all(map(is_constant, weights)) and shape(weights[0]) == shape(weights[1])
+    return "it adds two" if is_alike and first is not second else None
 
 
-@rule("Add", mends="no_twin_products")
+@rule("Add", mends=no_twin_products)
 def add_weights_first(node: ir.Node, new: Builder) -> Replacement:
     """Write x @ A + x @ B as x @ (A + B)."""
     first, second = filter(None, (producer(term, "MatMul") for term in node.inputs))
     return new.op("MatMul", operand(first), constant(first.inputs[1]) + constant(second.inputs[1]))
 
 
-@rule("MatMul", mends="no_outer_product")
+@constraint("MatMul")
+def no_outer_product(node: ir.Node) -> str | None:
+    """A MatMul of computed matrices sums over several elements, or a scale beside it is lost."""
+    left, right = map(shape, node.inputs)
+    is_outer = min(len(left), len(right)) > 1 and left[-1] == 1
+    return "it sums over one" if is_outer and not any(map(is_constant, node.inputs)) else None
+
+
+@rule("MatMul", mends=no_outer_product)
 def outer_product_as_mul(node: ir.Node, new: Builder) -> Replacement:
     """Write the product of a column and a row as a Mul that broadcasts."""
     return new.op("Mul", *node.inputs)
+
+
+@constraint("MatMul")
+def no_bare_projections(node: ir.Node) -> str | None:
+    """In attention of one head, a bias or a copy stands between the projections and the scores."""
+    if set(map(rank, node.inputs)) != {3} or any(map(is_constant, node.inputs)):
+        return None
+    makers = [untransposed(x)[0].producer() for x in operands(node)]
+    if any(is_op(maker, "Add", "LeakyRelu", "Softmax") for maker in makers):
+        return None
+    is_bare = any(x and is_op(x, "MatMul") and is_constant(x.inputs[1]) for x in makers)
+    return "they have neither" if is_bare else None
+
+
+def _keeps_three_axes(x: ir.Value) -> bool:
+    """Whether the compiler leaves the tensor as it is. It gives most results a fourth axis."""
+    node = x.producer()
+    if is_op(node, "Concat") and node is not None:
+        return any(map(_keeps_three_axes, operands(node)))
+    if is_op(node, "Gather") and node is not None:
+        return is_constant(node.inputs[0])
+    return node is None and not is_constant(x)
+
+
+@constraint("Conv", "MatMul", "Gemm")
+def no_bare_column(node: ir.Node) -> str | None:
+    """A dense layer reads [..., channels, 1] only from another layer, and with no Reshape."""
+    x, *weights = sorted(operands(node), key=is_constant)
+    if not all(map(is_constant, weights)):
+        return None
+    if is_op(node, "Conv") and (argument(node, "group") > 1 or max(shape(weights[0])[2:]) > 1):
+        return None
+    reshape = producer(x, *RESHAPES)
+    x = x if reshape is None else operand(reshape)
+    if rank(x) < 3 or shape(x)[-1] != 1 or shape(x)[-2] not in set(shape(weights[0])[:2]) - {1}:
+        return None
+    if reshape is not None and is_op(node, "Conv"):
+        return "it reads one through a Reshape"
+    return "it reads an input or an embedding" if rank(x) == 3 and _keeps_three_axes(x) else None
+
+
+@constraint("Conv", reads_consumers=True)
+def no_seeming_selection(node: ir.Node) -> str | None:
+    """Between a Concat and a Conv, a 1x1 Conv whose filters each sum to 1 only picks channels."""
+    if not producer(node.inputs[0], "Concat") or not all(map(is_constant, operands(node)[1:])):
+        return None
+    conv = Conv.of(node)
+    if max(conv.kernel) > 1 or conv.bias().any() or not readers(node.outputs[0], "Conv", "Concat"):
+        return None
+    weight = conv.weight().reshape(conv.group, -1, conv.in_channels // conv.group)
+    if not np.allclose(weight.sum(2), 1):
+        return None
+    if np.count_nonzero(weight) > conv.out_channels or weight.sum(1).max() > 1:
+        return "it mixes or repeats channels"
+    return None if conv.window == Window.plain(conv.kernel) else "it has strides or pads"
 
 
 @rule(
     "Conv",
     "MatMul",
     "Gemm",
-    mends=("no_bare_column", "no_seeming_selection", "no_bare_projections"),
+    mends=(no_bare_column, no_seeming_selection, no_bare_projections),
 )
 def copy_column(node: ir.Node, new: Builder) -> Replacement:
     """Give a dense layer a copy of its input, by a LeakyRelu of slope 1."""

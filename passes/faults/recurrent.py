@@ -5,8 +5,17 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from ...irgraph.query import argument, dtype, operand, optional_operand, require, shape
-from ..api import Builder, Replacement, rule
+from ...irgraph.query import (
+    argument,
+    dtype,
+    operand,
+    optional_operand,
+    require,
+    shape,
+    use_count,
+)
+from ...rewrite.constraint import constraint
+from ...rewrite.rule import Builder, Replacement, rule
 
 
 def _require_whole_sequences(node: ir.Node) -> None:
@@ -14,7 +23,16 @@ def _require_whole_sequences(node: ir.Node) -> None:
     require(not argument(node, "layout"), "its batch axis comes first")
 
 
-@rule("GRU", "LSTM", mends="no_skipped_recurrent_inputs")
+@constraint("GRU", "LSTM")
+def no_skipped_recurrent_inputs(node: ir.Node) -> str | None:
+    """A recurrent layer that has a later input also has its bias and initial hidden state."""
+    for position, name in ((3, "bias"), (5, "initial hidden state")):
+        if any(node.inputs[position + 1 :]) and node.inputs[position] is None:
+            return f"it has no {name}"
+    return None
+
+
+@rule("GRU", "LSTM", mends=no_skipped_recurrent_inputs)
 def give_skipped_inputs(node: ir.Node, new: Builder) -> Replacement:
     """Give zeros to a recurrent layer that skips its bias or its initial hidden state."""
     directions, rows, _ = shape(node.inputs[2])
@@ -25,7 +43,13 @@ def give_skipped_inputs(node: ir.Node, new: Builder) -> Replacement:
     return new.like(node, {i: new.constant(zeros[i], dtype(node.inputs[0])) for i in skipped})
 
 
-@rule("GRU", "LSTM", mends="forward_recurrence")
+@constraint("GRU", "LSTM")
+def forward_recurrence(node: ir.Node) -> str | None:
+    """A recurrent layer runs forward, or both ways."""
+    return "it runs in reverse" if argument(node, "direction") == "reverse" else None
+
+
+@rule("GRU", "LSTM", mends=forward_recurrence)
 def run_forward_on_reversed(node: ir.Node, new: Builder) -> Replacement:
     """Run a reverse layer forward, on the reversed sequence."""
     _require_whole_sequences(node)
@@ -34,7 +58,13 @@ def run_forward_on_reversed(node: ir.Node, new: Builder) -> Replacement:
     return [None if history.name == "" else new.slice(history, backwards), *states]
 
 
-@rule("GRU", mends="gru_history_is_read")
+@constraint("GRU", reads_consumers=True)
+def gru_history_is_read(node: ir.Node) -> str | None:
+    """A GRU's first output is read."""
+    return "only its last state is" if not use_count(node.outputs[0]) else None
+
+
+@rule("GRU", mends=gru_history_is_read)
 def take_state_from_history(node: ir.Node, new: Builder) -> Replacement:
     """Take a GRU's last state from its first output."""
     _require_whole_sequences(node)

@@ -7,13 +7,38 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from ...irgraph.kinds import REDUCTIONS
-from ...irgraph.query import axis_of, dtype, is_op, operand, operands, rank, require, shape
-from ...irgraph.views import reduced_axes, slice_ranges, split_ranges
-from ...targets.axis_faults import long_gate, untransposed
-from ..api import Builder, Replacement, rule
+from ...irgraph.kinds import ARITHMETIC, REDUCTIONS, RESHAPES, UNARY
+from ...irgraph.patterns import untransposed
+from ...irgraph.query import (
+    axis_of,
+    dtype,
+    is_float,
+    is_op,
+    operand,
+    operands,
+    producer,
+    rank,
+    require,
+    shape,
+    used_once,
+)
+from ...irgraph.views import (
+    reduced_axes,
+    slice_ranges,
+    softmax_axes,
+    split_ranges,
+)
+from ...rewrite.constraint import constraint
+from ...rewrite.rule import Builder, Replacement, rule
 from ..decompose.tiles import largest_divisor
+from .cuts import TILE_MARGIN, max_cut_width
 from .heads import compute_in_rows, compute_per_map
+from .pieces import is_bias
+
+_ALWAYS_ON_NPU = (
+    *("Add", "AveragePool", "Clip", "Conv", "HardSigmoid", "LeakyRelu", "MaxPool"),
+    *("Mul", "Relu", "Sigmoid", "Sub", "Tanh"),
+)
 
 
 def _width(length: int) -> int:
@@ -21,31 +46,64 @@ def _width(length: int) -> int:
     return largest_divisor(length, math.isqrt(length))
 
 
-@rule(mends=("max_softmax_width", "max_cut_width"))
+@constraint("Softmax")
+def max_softmax_width(node: ir.Node, limit: int) -> str | None:
+    """A Softmax over an inner axis has a last axis of at most {limit}, Transposes aside.
+
+    The compiler moves the axes before it into the batch, and a Concat there is not tiled.
+    """
+    x, order = untransposed(operand(node))
+    is_inner = rank(x) - 1 not in [order[axis] for axis in softmax_axes(node)]
+    return f"its input is {list(shape(x))}" if is_inner and shape(x)[-1] > limit else None
+
+
+@rule(mends=(max_softmax_width, max_cut_width))
 def push_back_to_maps(node: ir.Node, new: Builder) -> Replacement:
     """Work on each map before the maps are flattened and joined, as in a detector's head."""
     return compute_per_map(node, new)
 
 
-@rule(mends="max_softmax_width")
+@rule(mends=max_softmax_width)
 def fold_into_rows(node: ir.Node, new: Builder) -> Replacement:
     """Fold a long last axis into rows, for the nodes that treat each place on it alike."""
     x, _ = untransposed(operand(node))
     return compute_in_rows(node, new, x, _width(shape(x)[-1]))
 
 
-@rule("InstanceNormalization", mends="max_norm_line")
+@constraint("InstanceNormalization")
+def max_norm_line(node: ir.Node, limit: int) -> str | None:
+    """An InstanceNormalization of one line has at most {limit} elements on it."""
+    sizes = shape(node.inputs[0])
+    is_line = sizes[-1] == math.prod(sizes[2:])
+    return f"it has {sizes[-1]}" if is_line and sizes[-1] > limit else None
+
+
+@rule("InstanceNormalization", mends=max_norm_line)
 def normalise_in_rows(node: ir.Node, new: Builder) -> Replacement:
     """Fold a long line into rows, and normalise it as a map."""
     sizes = shape(node.inputs[0])
-    longest = 2 * (new.target.limit("max_norm_line") or 0)
+    longest = 2 * (new.target.limit(max_norm_line) or 0)
     require(sizes[-1] <= longest, "in INT8, a map of so many pixels would not compile")
     width = _width(sizes[-1])
     rows = new.reshape(operand(node), (*sizes[:2], sizes[-1] // width, width))
     return new.reshape(new.like(node, {0: rows})[0], sizes)
 
 
-@rule("Relu", "LeakyRelu", "PRelu", "Clip", mends="max_rectifier_width")
+@constraint("Relu", "LeakyRelu", "PRelu", "Clip")
+def max_rectifier_width(node: ir.Node, limit: int) -> str | None:
+    """A very wide rectifier follows a Conv, or its width is two factors of at most {limit}."""
+    sizes = shape(node.inputs[0])
+    if len(sizes) < 3 or sizes[1] == 1 or sizes[-1] <= 2 * (limit - TILE_MARGIN):
+        return None
+    if not is_float(node.inputs[0]) or (
+        producer(node.inputs[0], "Conv") and used_once(node.inputs[0])
+    ):
+        return None
+    folds = any(sizes[-1] % rows == 0 for rows in range(-(-sizes[-1] // limit), limit + 1))
+    return None if folds else f"its width is {sizes[-1]}"
+
+
+@rule("Relu", "LeakyRelu", "PRelu", "Clip", mends=max_rectifier_width)
 def rectify_after_conv(node: ir.Node, new: Builder) -> Replacement:
     """Copy the input by a depthwise Conv, which the compiler tiles together with the rectifier."""
     x, (_, channels, *axes) = operand(node), shape(node.inputs[0])
@@ -53,31 +111,23 @@ def rectify_after_conv(node: ir.Node, new: Builder) -> Replacement:
     return new.like(node, {0: new.conv(x, ones, group=channels)})
 
 
-@rule("ReduceMean", mends="max_mean_line")
-def average_line_by_pool(node: ir.Node, new: Builder) -> Replacement:
-    """Take the mean of each long line by a GlobalAveragePool, which the compiler tiles."""
-    *others, length = shape(node.inputs[0])
-    lines = new.reshape(operand(node), (1, math.prod(others), length))
-    return new.reshape(new.op("GlobalAveragePool", lines), shape(node.outputs[0]))
+@constraint(*UNARY - {"Identity"}, *ARITHMETIC, *REDUCTIONS, "Pow", "Concat", "Slice", "Split")
+def max_elementwise_channels(node: ir.Node, limit: int) -> str | None:
+    """A matrix that is computed on, reduced, cut or joined has at most {limit} columns."""
+    widest = node.inputs[0] if is_op(node, "Slice", "Split", *REDUCTIONS) else node.outputs[0]
+    sizes = shape(widest)
+    is_long = len(sizes) == 2 and sizes[1] > limit and is_float(widest)
+    return f"it has {sizes[1]}" if is_long and not is_bias(node) else None
 
 
-@rule("Mul", mends="max_cpu_gate")
-def copy_gate(node: ir.Node, new: Builder) -> Replacement:
-    """Copy a long gate on the NPU, by a LeakyRelu of slope 1, so that the compiler tiles it."""
-    index = long_gate(node, new.target.limit("max_cpu_gate") or 0) or 0
-    return new.like(node, {index: new.op("LeakyRelu", operand(node, index), alpha=1.0)})
+@constraint("ReduceL2")
+def max_norm_columns(node: ir.Node, limit: int) -> str | None:
+    """A ReduceL2 of a matrix has at most {limit} columns."""
+    sizes = shape(node.inputs[0])
+    return f"it has {sizes[1]}" if len(sizes) == 2 and sizes[1] > limit else None
 
 
-@rule("Gather", mends="max_flattened_gather")
-def gather_after_conv(node: ir.Node, new: Builder) -> Replacement:
-    """Copy the map by a depthwise Conv of three rows, through which no Reshape can move."""
-    x, channels = operand(node), shape(node.inputs[0])[1]
-    middle = np.tile(np.array([0, 1, 0], dtype(x))[:, None], (channels, 1, 1, 1))
-    copy = new.op("Conv", x, middle, kernel_shape=[3, 1], pads=[1, 0, 1, 0], group=channels)
-    return new.like(node, {0: copy})
-
-
-@rule(mends=("max_elementwise_channels", "max_norm_columns"))
+@rule(mends=(max_elementwise_channels, max_norm_columns))
 def compute_as_one_channel(node: ir.Node, new: Builder) -> Replacement:
     """Put an axis of 1 before a long second axis, so that it no longer counts as the channels."""
     count = max(map(rank, operands(node)))
@@ -105,10 +155,68 @@ def compute_as_one_channel(node: ir.Node, new: Builder) -> Replacement:
     return [new.reshape(value, shape(old)) for value, old in zip(results, node.outputs)]
 
 
-@rule(mends="max_cast_columns")
+@constraint("Gemm", "MatMul")
+def max_cast_columns(node: ir.Node, limit: int) -> str | None:
+    """A dense layer reads at most {limit} columns of an input or of a layer in floats."""
+    x = operand(node)
+    sizes = shape(x)
+    if len(sizes) != 2 or sizes[1] <= limit or x.const_value is not None:
+        return None
+    while (reshape := producer(x, *RESHAPES)) is not None:
+        x = operand(reshape)
+    is_cast = x.producer() is None or producer(x, "Div", "LayerNormalization", "Softmax")
+    return f"it reads {sizes[1]}" if is_cast else None
+
+
+@rule(mends=max_cast_columns)
 def copy_as_one_channel(node: ir.Node, new: Builder) -> Replacement:
     """Copy a wide matrix as one channel, so that it is turned into INT8 in that form."""
     x = operand(node)
     rows, columns = shape(x)
     copy = new.op("LeakyRelu", new.reshape(x, (rows, 1, columns)), alpha=1.0)
     return new.like(node, {0: new.reshape(copy, shape(x))})
+
+
+@constraint("ReduceMean")
+def max_mean_line(node: ir.Node, limit: int) -> str | None:
+    """A ReduceMean over the last axis alone has at most {limit} elements on it."""
+    sizes = shape(node.inputs[0])
+    is_long = reduced_axes(node) == [len(sizes) - 1] and sizes[-1] > limit
+    return f"it has {sizes[-1]}" if is_long else None
+
+
+@rule("ReduceMean", mends=max_mean_line)
+def average_line_by_pool(node: ir.Node, new: Builder) -> Replacement:
+    """Take the mean of each long line by a GlobalAveragePool, which the compiler tiles."""
+    *others, length = shape(node.inputs[0])
+    lines = new.reshape(operand(node), (1, math.prod(others), length))
+    return new.reshape(new.op("GlobalAveragePool", lines), shape(node.outputs[0]))
+
+
+def long_gate(product: ir.Node, limit: int) -> int | None:
+    """Which input is a long one-channel map that a layer on the CPU may have made."""
+    sizes = shape(product.outputs[0])
+    for index, gate in enumerate(operands(product)):
+        own = (1,) * (len(sizes) - rank(gate)) + shape(gate)
+        # The compiler moves a channels-last Mul back through the Transposes round it.
+        is_gate = len(own) > 2 and any(own[axis] < sizes[axis] for axis in (1, -1))
+        if is_gate and math.prod(own[1:]) > limit:
+            while (reshape := producer(gate, *RESHAPES)) is not None:
+                gate = operand(reshape)
+            if gate.producer() is not None and not producer(gate, *_ALWAYS_ON_NPU):
+                return index
+    return None
+
+
+@constraint("Mul")
+def max_cpu_gate(node: ir.Node, limit: int) -> str | None:
+    """A map that comes from the CPU, and multiplies every channel, has at most {limit} pixels."""
+    index = long_gate(node, limit)
+    return None if index is None else f"it is {list(shape(node.inputs[index]))}"
+
+
+@rule("Mul", mends=max_cpu_gate)
+def copy_gate(node: ir.Node, new: Builder) -> Replacement:
+    """Copy a long gate on the NPU, by a LeakyRelu of slope 1, so that the compiler tiles it."""
+    index = long_gate(node, new.target.limit(max_cpu_gate) or 0) or 0
+    return new.like(node, {index: new.op("LeakyRelu", operand(node, index), alpha=1.0)})

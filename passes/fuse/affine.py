@@ -26,7 +26,7 @@ from ...irgraph.query import (
 )
 from ...irgraph.steps import require_free_rounding
 from ...irgraph.views import Conv
-from ..api import Builder, Replacement, rule
+from ...rewrite.rule import Builder, Replacement, rule
 from .layers import AFFINE, WEIGHTED, Affine, Dense, along_axis, scaled
 
 _NOT_PER_CHANNEL = "its constant varies along another axis than the channels"

@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from ...irgraph.query import producer, require, used_once
 from ...irgraph.views import Conv
-from ..api import Builder, Replacement, rule
+from ...rewrite.rule import Builder, Replacement, rule
 
 _MOST_GROWTH = 20  # TPU-MLIR's own bound, in Conv1x1Convkxk2dMerge.
 

@@ -22,7 +22,7 @@ from ...irgraph.query import (
     static_shape,
     used_once,
 )
-from ..api import Builder, Replacement, rule
+from ...rewrite.rule import Builder, Replacement, rule
 from .layers import Dense, along_axis, scaled
 
 

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from ...irgraph.query import is_op, producer, require, used_outputs
 from ...irgraph.views import Conv, Pad, Pool, Window, clip_bounds
-from ..api import Builder, Replacement, rule
+from ...rewrite.rule import Builder, Replacement, rule
 
 
 def _widened(window: Window, pad: Pad) -> Window:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..api import Pass, Stage
+from ...rewrite.rule import Pass, Stage
 from .respell import respell
 
 # The driver runs it once it has settled the model's opset, and not with the other passes.

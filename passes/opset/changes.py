@@ -28,7 +28,7 @@ from ...irgraph.query import (
 )
 from ...irgraph.schemas import opset_of
 from ...irgraph.views import Pad, Resize, reduced_axes, softmax_axes, split_ranges
-from ..api import Builder, Replacement
+from ...rewrite.rule import Builder, Replacement
 from ..fuse.layers import Affine
 
 Settings = dict[str, Any]

@@ -22,7 +22,7 @@ from ...irgraph.query import (
 from ...irgraph.regions import number_nodes
 from ...irgraph.schemas import Signature, opset_of, signature, signature_of, type_text
 from ...irgraph.shapes import infer
-from ..api import Builder, Replacement, rule
+from ...rewrite.rule import Builder, Replacement, rule
 from .changes import CHANGED_MEANING, NEWER_VALUES, RENAMED
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..api import Pass, Stage
+from ...rewrite.rule import Pass, Stage
 from . import constants, control_flow, duplicates, layout, noops, precision, sequences
 
 NARROW_FLOAT64 = Pass(

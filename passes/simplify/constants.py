@@ -27,10 +27,11 @@ from ...irgraph.query import (
     used_outputs,
 )
 from ...irgraph.regions import ancestors
-from ...irgraph.shapes import Source, source_of
+from ...irgraph.shapes import Provenance, source_of
+from ...rewrite.rule import Builder, Replacement, rule
 from ...verify.interpreter import evaluate
 from ...verify.runtime import CannotRun
-from ..api import Builder, Replacement, rule
+from ..limits.arithmetic import unbroadcast_div
 
 # A result may have more elements than it was made from, up to these numbers.
 _REPEATED = 16_384  # If it only repeats its input.
@@ -68,7 +69,7 @@ def _stored_size(node: ir.Node) -> int:
 
 def _foldable_outputs(node: ir.Node) -> list[ir.Value]:
     """Random operators and quantisers never count as depending on constants alone."""
-    if source_of(node.outputs[0]) is not Source.CONSTANTS:
+    if source_of(node.outputs[0]) is not Provenance.CONSTANTS:
         return []
     outputs = used_outputs(node)
     return outputs if all(map(is_tensor, outputs)) else []
@@ -152,7 +153,7 @@ def drop_broadcast(node: ir.Node, new: Builder) -> Replacement:
         small = _broadcast_source(source, new)
         if small is None or static_shape(small) is None:
             continue
-        if node.op_type == "Div" and new.target.has("unbroadcast_div") and not is_constant(small):
+        if node.op_type == "Div" and new.target.has(unbroadcast_div) and not is_constant(small):
             continue
         others = [shape(each) for position, each in enumerate(node.inputs) if position != index]
         if np.broadcast_shapes(shape(small), *others) == shape(node.outputs[0]):

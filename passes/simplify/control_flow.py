@@ -21,11 +21,11 @@ from ...irgraph.query import (
     shape,
 )
 from ...irgraph.schemas import opset_of
-from ...irgraph.shapes import Source, source_of
-from ...targets.target import OPERATOR
+from ...irgraph.shapes import Provenance, source_of
+from ...rewrite.rule import Builder, Replacement, rule
+from ...rewrite.target import OPERATOR
 from ...verify.interpreter import evaluate
 from ...verify.runtime import CannotRun
-from ..api import Builder, Replacement, rule
 
 
 @rule("If", mends=OPERATOR)
@@ -49,7 +49,7 @@ def stack(steps: Sequence[ir.Value], axis: int, new: Builder) -> ir.Value:
 
 def worked_out(value: ir.Value, new: Builder) -> ir.Value:
     """A counter or a condition as a constant, so that each step does not compute it all again."""
-    if is_constant(value) or source_of(value) is not Source.CONSTANTS:
+    if is_constant(value) or source_of(value) is not Provenance.CONSTANTS:
         return value
     try:
         (data,) = evaluate([value])

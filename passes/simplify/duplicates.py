@@ -18,7 +18,7 @@ from ...irgraph.query import (
     used_outputs,
 )
 from ...irgraph.regions import place_of
-from ..api import Builder, Replacement, rule
+from ...rewrite.rule import Builder, Replacement, rule
 
 _COMPARED_BY_VALUE = 4096  # Elements. Larger weights are equal only if they are shared.
 

@@ -26,7 +26,7 @@ from ...irgraph.query import (
     used_once,
 )
 from ...irgraph.views import permutation, slice_ranges
-from ..api import Builder, Replacement, rule
+from ...rewrite.rule import Builder, Replacement, rule
 
 
 def _is_reshape(node: ir.Node | None) -> bool:

@@ -28,7 +28,7 @@ from ...irgraph.query import (
     used_outputs,
 )
 from ...irgraph.views import Pad, Pool, Resize, clip_bounds, permutation, reduced_axes, slice_ranges
-from ..api import Builder, Replacement, rule
+from ...rewrite.rule import Builder, Replacement, rule
 
 _PLAIN_REDUCTIONS = REDUCTIONS & {"ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "ReduceProd"}
 _KEEPS_VALUES = RESHAPES | {"Expand", "Tile", "Split", "Concat", "Sum", "Mean", "Max", "Min"}

@@ -19,15 +19,17 @@ from ...irgraph.query import (
     subgraphs,
 )
 from ...irgraph.steps import require_free_rounding, rounding_matters
-from ...targets.target import OPERATOR, Target
-from ..api import Builder, Replacement, rule
+from ...rewrite.constraint import Constraint
+from ...rewrite.rule import Builder, Replacement, rule
+from ...rewrite.target import OPERATOR, Target
+from ..limits.tensors import no_float16, no_float64
 
 _FLOAT = ir.DataType.FLOAT
 _HALVES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 _DOUBLE = (ir.DataType.DOUBLE,)
 
 
-def _is_due(node: ir.Node, new: Builder, limit: str, kinds: tuple[ir.DataType, ...]) -> bool:
+def _is_due(node: ir.Node, new: Builder, limit: Constraint, kinds: tuple[ir.DataType, ...]) -> bool:
     """An operator that the target lacks moves too, so that its parts are never built in 16 bits."""
     if new.breaks(node, limit):
         return True
@@ -68,16 +70,16 @@ def _before(cast: ir.Node, value: ir.Value) -> ir.Value:
     return source if may_skip or value.dtype is ir.DataType.DOUBLE else value
 
 
-@rule(mends=("no_float16", OPERATOR))
+@rule(mends=(no_float16, OPERATOR))
 def widen_float16(node: ir.Node, new: Builder) -> Replacement:
     """Run a float16 or bfloat16 node in float32."""
-    return _in_float32(node, new, _HALVES) if _is_due(node, new, "no_float16", _HALVES) else None
+    return _in_float32(node, new, _HALVES) if _is_due(node, new, no_float16, _HALVES) else None
 
 
-@rule(mends=("no_float64", OPERATOR))
+@rule(mends=(no_float64, OPERATOR))
 def narrow_float64(node: ir.Node, new: Builder) -> Replacement:
     """Run a float64 node in float32."""
-    return _in_float32(node, new, _DOUBLE) if _is_due(node, new, "no_float64", _DOUBLE) else None
+    return _in_float32(node, new, _DOUBLE) if _is_due(node, new, no_float64, _DOUBLE) else None
 
 
 def require_no_float64(old: ir.Node, nodes: Sequence[ir.Node], target: Target) -> None:
@@ -87,7 +89,7 @@ def require_no_float64(old: ir.Node, nodes: Sequence[ir.Node], target: Target) -
         is_plain = not is_op(node, "Cast", "Identity") and not subgraphs(node)
         return is_plain and any(is_tensor(v) and v.dtype in _DOUBLE for v in operands(node))
 
-    if target.has("no_float64") and is_double(old):
+    if target.has(no_float64) and is_double(old):
         require(not any(map(is_double, nodes)), "its parts would be float64 too; try --float32")
 
 

@@ -17,8 +17,8 @@ from ...irgraph.query import (
     require,
     shape,
 )
-from ...targets.target import OPERATOR
-from ..api import Builder, Replacement, rule
+from ...rewrite.rule import Builder, Replacement, rule
+from ...rewrite.target import OPERATOR
 from .control_flow import require_room, stack
 
 

@@ -21,7 +21,7 @@ from ...irgraph.query import (
 )
 from ...irgraph.steps import require_free_rounding
 from ...irgraph.views import Conv, clip_bounds
-from ..api import Builder, Replacement, rule
+from ...rewrite.rule import Builder, Replacement, rule
 from ..fuse.affine import as_batchnorm
 from ..fuse.layers import Affine, scaled
 from .costs import faster

@@ -25,7 +25,7 @@ from ...irgraph.query import (
     used_once,
 )
 from ...irgraph.views import softmax_axes
-from ..api import Builder, Replacement, rule
+from ...rewrite.rule import Builder, Replacement, rule
 from .costs import faster
 from .following import Forms, elementwise, follow
 from .layouts import Moves, Sweep, by_axis, rearranged

@@ -11,8 +11,8 @@ import onnx_ir as ir
 from ...irgraph.query import is_constant, is_float, operand, operands, require, shape, sole_reader
 from ...irgraph.steps import require_free_rounding
 from ...irgraph.views import Conv, Window
-from ...targets.cost.fusions import is_spatial_mean
-from ..api import Builder, Replacement, rule
+from ...rewrite.fusions import is_spatial_mean
+from ...rewrite.rule import Builder, Replacement, rule
 from .costs import Results, fastest
 
 _LARGEST_WINDOW = 7

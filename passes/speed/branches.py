@@ -22,9 +22,9 @@ from ...irgraph.query import (
     used_once,
 )
 from ...irgraph.views import Conv, Window
-from ...targets.cost import Convolution
-from ...targets.target import Target
-from ..api import Builder, Replacement, rule
+from ...rewrite.cost import Convolution
+from ...rewrite.rule import Builder, Replacement, rule
+from ...rewrite.target import Target
 from ..fuse.layers import Affine, along_axis
 from .costs import CLEAR_GAIN, conv_time, faster
 

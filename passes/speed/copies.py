@@ -24,7 +24,7 @@ from ...irgraph.query import (
     used_once,
 )
 from ...irgraph.views import Conv, Resize, slice_ranges, split_ranges
-from ..api import Builder, Replacement, rule
+from ...rewrite.rule import Builder, Replacement, rule
 from .costs import Results, faster, fastest
 from .following import Forms, elementwise, follow, is_per_channel
 

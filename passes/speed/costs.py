@@ -20,9 +20,9 @@ from ...irgraph.query import (
     use_count,
 )
 from ...irgraph.regions import ancestors, place_of
-from ...targets.cost import Convolution
-from ...targets.target import Target
-from ..api import Builder
+from ...rewrite.cost import Convolution
+from ...rewrite.rule import Builder
+from ...rewrite.target import Target
 
 Results = Mapping[ir.Value, ir.Value]  # For each old tensor, the new one that replaces it.
 

@@ -24,7 +24,7 @@ from ...irgraph.query import (
     use_count,
 )
 from ...irgraph.regions import Place, place_of
-from ..api import Builder
+from ...rewrite.rule import Builder
 
 Forms = Mapping[ir.Value, ir.Value]  # For each old tensor, the new one that holds its numbers.
 # Rebuilds a node on the new forms of its inputs, or returns None to stop before it.

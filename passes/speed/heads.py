@@ -27,7 +27,7 @@ from ...irgraph.query import (
     used_once,
 )
 from ...irgraph.views import Conv, slice_ranges, split_ranges
-from ..api import Builder, Replacement, rule
+from ...rewrite.rule import Builder, Replacement, rule
 from ..faults.heads import compute_per_map
 from ..fuse.layers import AFFINE, Affine
 from .costs import faster

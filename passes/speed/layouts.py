@@ -12,7 +12,7 @@ import onnx_ir as ir
 from ...irgraph.kinds import RESHAPES
 from ...irgraph.query import Shape, is_op, operand, producer, require, shape, used_once
 from ...irgraph.views import permutation
-from ..api import Builder
+from ...rewrite.rule import Builder
 
 _LONGEST_CHAIN = 8
 

@@ -27,7 +27,8 @@ from ...irgraph.query import (
     shape,
 )
 from ...irgraph.views import Conv, Window, slice_ranges
-from ..api import Builder, Replacement, rule
+from ...rewrite.rule import Builder, Replacement, rule
+from ..faults.transposed import no_transposed_bias
 from .branches import with_fewer_groups
 from .costs import fastest, precisions, time_between
 from .following import Forms, elementwise, follow, is_per_channel
@@ -135,7 +136,7 @@ def _unpacking_conv(conv: Conv, x: ir.Value, new: Builder) -> ir.Value:
     weight = np.einsum("oi,phw->ipohw", conv.weight()[:, :, 0, 0], phases)
     weight = weight.reshape(-1, conv.out_channels, *block)
     spread = partial(new.op, "ConvTranspose", x, weight, kernel_shape=block, strides=block)
-    if new.target.has("no_transposed_bias"):
+    if new.target.has(no_transposed_bias):
         return new.op("Add", spread(), conv.bias()[:, None, None])
     return spread(conv.bias())
 

@@ -15,7 +15,7 @@ import onnx_ir as ir
 from ...irgraph.kinds import RESHAPES
 from ...irgraph.query import Array, Shape, is_float, readers, require, shape, use_count
 from ...irgraph.views import Window
-from ..api import Builder, Replacement, rule
+from ...rewrite.rule import Builder, Replacement, rule
 from .costs import Results, fastest
 from .layouts import Moves, Sweep, by_axis, rearranged
 

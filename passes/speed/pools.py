@@ -17,7 +17,7 @@ from ...irgraph.query import (
     used_outputs,
 )
 from ...irgraph.views import Pool, Window, reduced_axes, slice_ranges
-from ..api import Builder, Replacement, rule
+from ...rewrite.rule import Builder, Replacement, rule
 from ..decompose.pools import average_by_conv
 
 _LARGEST_WINDOW = 7  # Pools up to this size are native on every NPU here.

@@ -30,7 +30,7 @@ from ...irgraph.query import (
     used_once,
 )
 from ...irgraph.views import permutation, slice_ranges, split_ranges
-from ..api import Builder, Replacement, rule
+from ...rewrite.rule import Builder, Replacement, rule
 from ..fuse.layers import Affine, Dense, scaled
 from .costs import NO_FASTER, faster, node_time
 from .following import Forms, follow

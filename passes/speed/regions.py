@@ -25,7 +25,7 @@ from ...irgraph.query import (
 )
 from ...irgraph.regions import place_of
 from ...irgraph.views import permutation, slice_ranges
-from ..api import Builder, Replacement, rule
+from ...rewrite.rule import Builder, Replacement, rule
 from .costs import faster
 
 _ELEMENTWISE = UNARY | ARITHMETIC | {"Max", "Min", "Pow"}

@@ -23,7 +23,7 @@ from ...irgraph.query import (
 )
 from ...irgraph.regions import place_of
 from ...irgraph.views import reduced_axes, slice_ranges
-from ..api import Builder, Replacement, rule
+from ...rewrite.rule import Builder, Replacement, rule
 from .costs import faster
 from .layouts import Moves, Sweep, by_axis, rearranged
 from .projections import linear, linear_layer

@@ -28,7 +28,7 @@ from ...irgraph.query import (
     used_once,
 )
 from ...irgraph.views import Conv, permutation, slice_ranges, split_ranges
-from ..api import Builder, Replacement, rule
+from ...rewrite.rule import Builder, Replacement, rule
 from .costs import faster
 from .following import Forms, elementwise, follow, is_per_channel
 from .layouts import Moves, by_axis

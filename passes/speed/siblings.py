@@ -23,8 +23,8 @@ from ...irgraph.query import (
     used_once,
 )
 from ...irgraph.views import Conv, slice_ranges, split_ranges
-from ...targets.cost import Convolution
-from ..api import Builder, Replacement, rule
+from ...rewrite.cost import Convolution
+from ...rewrite.rule import Builder, Replacement, rule
 from ..fuse.layers import AFFINE, Affine, along_axis
 from .branches import common_window, fastest_groups, stored_conv, with_fewer_groups, within
 from .costs import faster

@@ -26,9 +26,10 @@ from ...irgraph.query import (
     used_once,
 )
 from ...irgraph.views import Conv, Window, slice_ranges
-from ...targets.cost import Convolution
-from ...targets.target import Target
-from ..api import Builder, Replacement, rule
+from ...rewrite.cost import Convolution
+from ...rewrite.rule import Builder, Replacement, rule
+from ...rewrite.target import Target
+from ..faults.windows import max_uneven_stride
 from .costs import conv_time, fastest
 
 _FEW_CHANNELS = 16
@@ -111,7 +112,7 @@ def _best_way(conv: Convolution, bands: int, target: Target) -> tuple[_Axis, ...
     )
     if bands > 1:
         down = [way for way in down if way.tiles and not rows % (bands * way.gather[0])]
-    most_uneven = target.limit("max_uneven_stride") or math.inf
+    most_uneven = target.limit(max_uneven_stride) or math.inf
     best, least = None, _WORTH_BUILDING * conv_time(conv, target)
     for axes in itertools.product(down, *across):
         gathered = channels * math.prod(axis.gather[0] for axis in axes)

@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ...irgraph.query import axis_of, constant, is_constant, is_float, operand, rank, require
-from ..api import Builder, Replacement, rule
+from ...rewrite.rule import Builder, Replacement, rule
 from .costs import faster
 
 _MOST_ROWS = 256

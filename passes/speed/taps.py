@@ -22,7 +22,7 @@ from ...irgraph.query import (
     used_once,
 )
 from ...irgraph.views import Conv, Window, slice_ranges
-from ..api import Builder, Replacement, rule
+from ...rewrite.rule import Builder, Replacement, rule
 from ..decompose.tiles import live_taps, tile
 from .costs import faster
 from .following import Forms, elementwise, follow, is_per_channel

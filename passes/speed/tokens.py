@@ -18,7 +18,7 @@ from ...irgraph.query import (
     require,
     shape,
 )
-from ..api import Builder, Replacement, rule
+from ...rewrite.rule import Builder, Replacement, rule
 from ..fuse.layers import Dense, along_axis, scaled
 from .costs import faster
 from .following import Forms, elementwise, follow

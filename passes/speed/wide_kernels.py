@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from ...irgraph.query import is_constant, operands, require, shape
 from ...irgraph.views import Conv, Window
-from ..api import Builder, Replacement, rule
+from ...rewrite.rule import Builder, Replacement, rule
 from ..decompose.kernels import longest_tiles, split_kernel, sum_of_tiles
 from .branches import with_fewer_groups
 from .costs import faster, precisions

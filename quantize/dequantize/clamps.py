@@ -15,7 +15,7 @@ from ...irgraph.kinds import RESHAPES, operators
 from ...irgraph.query import is_op, operand, optional_operand, scalar
 from .scales import Grid
 
-Interval = tuple[float, float]
+Ends = tuple[float, float]
 
 _UNBOUNDED = (-math.inf, math.inf)
 _FIXED = {
@@ -31,7 +31,7 @@ _WITHIN = RESHAPES | operators("""
 """)
 
 
-def bounds(value: ir.Value, depth: int = 16) -> Interval:
+def bounds(value: ir.Value, depth: int = 16) -> Ends:
     """An interval that surely holds the value."""
     node = value.producer()
     if node is None or node.domain or depth == 0:

@@ -18,11 +18,11 @@ from PIL import Image
 from text_models import model
 
 import npuopt
-from npuopt.codegen import get_backend, locate
 from npuopt.codegen.bundle.folder import runner_text, write_manifest
 from npuopt.codegen.bundle.model import onnx_session
 from npuopt.codegen.bundle.self_test import excess
 from npuopt.frontend.images import Preparation, read_image
+from npuopt.targets import get_backend, locate
 
 CHIPS = ["rk3588", "bm1684x"]
 HOW = Preparation("bgr", "letterbox")

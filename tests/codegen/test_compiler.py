@@ -18,7 +18,8 @@ from compiler_graphs import (
     small_net,
 )
 
-from npuopt.codegen import Request, locate, write_build_folder
+from npuopt.codegen import Request, write_build_folder
+from npuopt.targets import get_backend, locate
 
 pytestmark = pytest.mark.vendor
 both = pytest.mark.parametrize("chip", ["rk3588", "bm1684"])
@@ -288,7 +289,7 @@ def test_the_build_folder_works_without_npuopt(installed, chip, tmp_path):
     target = installed(chip)
     model, feeds = small_net()
     request = Request("int8", [feeds], feeds=[feeds], expected=[run(model, feeds)])
-    write_build_folder(model, tmp_path / "first", target, request)
+    write_build_folder(model, tmp_path / "first", target, get_backend(target.toolchain), request)
     folder = (tmp_path / "first").rename(tmp_path / "moved here")
     python = locate(target.toolchain)
     assert str(python) != sys.executable

@@ -11,12 +11,11 @@ from rich.console import Console
 
 import npuopt
 from npuopt.cli.compiled import print_compilation
-from npuopt.codegen import get_backend
 from npuopt.codegen.request import choose_precision
 from npuopt.driver import part_build
 from npuopt.errors import InputError
 from npuopt.passes.catalog import PASSES
-from npuopt.targets import get_target
+from npuopt.targets import get_backend, get_target
 
 
 @pytest.fixture

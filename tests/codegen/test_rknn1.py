@@ -17,9 +17,10 @@ from ruamel.yaml import YAML
 from text_models import model
 
 import npuopt
-from npuopt.codegen import Compiler, Request, write_build_folder
+from npuopt.codegen import Request, write_build_folder
 from npuopt.errors import InputError
-from npuopt.targets import get_target
+from npuopt.targets import compiler_for, get_target
+from npuopt.targets.rockchip.toolkit1 import BACKEND
 
 STAND_IN = """
 import json, os
@@ -110,7 +111,7 @@ def calls(tmp_path):
 def test_the_script_makes_the_documented_calls(toolkit, tmp_path):
     samples, folder = pictures(3), tmp_path / "a 文件夹"
     request = Request("int8", samples, (1, 2, 3), (4,))
-    write_build_folder(small_net()[0], folder, get_target("rv1126"), request)
+    write_build_folder(small_net()[0], folder, get_target("rv1126"), BACKEND, request)
 
     subprocess.run([toolkit, folder / "build.py"], cwd=tmp_path, check=True)
 
@@ -128,7 +129,7 @@ def test_the_script_makes_the_documented_calls(toolkit, tmp_path):
 
 def test_the_script_builds_in_int16_and_precompiles_on_a_board(toolkit, tmp_path):
     folder, request = tmp_path / "build", Request("int16", pictures(20))
-    notes = write_build_folder(small_net()[0], folder, get_target("rk1808"), request)
+    notes = write_build_folder(small_net()[0], folder, get_target("rk1808"), BACKEND, request)
 
     subprocess.run([toolkit, folder / "build.py", "--precompile"], check=True)
 
@@ -170,7 +171,7 @@ def test_other_quantised_graphs_are_refused_with_the_cure(change, limit):
 
 
 def test_compile_uses_the_users_environment(toolkit, tmp_path):
-    with Compiler(get_target("rk1808")) as compiler:
+    with compiler_for("rk1808") as compiler:
         build = compiler.build(small_net()[0], tmp_path / "m.rknn")
 
     assert build.ok and build.artifact.read_text() == "RKNN"
@@ -181,7 +182,7 @@ def test_compile_uses_the_users_environment(toolkit, tmp_path):
 @pytest.mark.parametrize("step", BUILD[1:])
 def test_a_step_that_returns_failure_stops_the_build(toolkit, tmp_path, monkeypatch, step):
     monkeypatch.setenv("FAIL_AT", step)
-    with Compiler(get_target("rk1808")) as compiler:
+    with compiler_for("rk1808") as compiler:
         build = compiler.build(small_net()[0], tmp_path / "m.rknn")
 
     assert build.cause == "it will not do" and not (tmp_path / "m.rknn").exists()
@@ -190,7 +191,7 @@ def test_a_step_that_returns_failure_stops_the_build(toolkit, tmp_path, monkeypa
 
 def test_the_simulator_gets_floats_in_the_models_layout(toolkit, needs_numpy, tmp_path):
     model, feeds = small_net()
-    with Compiler(get_target("rk1808")) as compiler:
+    with compiler_for("rk1808") as compiler:
         build = compiler.build(model, request=Request(feeds=[feeds]))
 
     wanted = {"shapes": [[1, 3, 12, 12]], "type": "float32", "format": "nchw"}
@@ -203,7 +204,7 @@ def test_a_missing_simulator_is_not_a_refused_model(toolkit, monkeypatch, said, 
     monkeypatch.setenv("FAIL_AT", "init_runtime")
     monkeypatch.setenv("SAY", said)
     model, feeds = small_net()
-    with Compiler(get_target("rk1808")) as compiler:
+    with compiler_for("rk1808") as compiler:
         build = compiler.build(model, request=Request(feeds=[feeds]))
 
     assert (build.ok, build.outputs) == (ok, ())
@@ -214,7 +215,7 @@ def test_ranges_go_into_the_profile_between_the_two_hybrid_steps(tmp_path):
     (tmp_path / "rknn").mkdir()
     (tmp_path / "rknn/api.py").write_text(STAND_IN + HYBRID)
     request = Request("int8", pictures(1), ranges={"x": (-1, 4.1), "b": (0, 5.1)}, floats=["y"])
-    write_build_folder(small_net()[0], tmp_path / "b", get_target("rk1808"), request)
+    write_build_folder(small_net()[0], tmp_path / "b", get_target("rk1808"), BACKEND, request)
 
     settings = {"PYTHONPATH": str(tmp_path), "CALLS": str(tmp_path / "calls")}
     subprocess.run([sys.executable, tmp_path / "b/build.py"], env=os.environ | settings, check=True)
@@ -233,9 +234,9 @@ def test_ranges_go_into_the_profile_between_the_two_hybrid_steps(tmp_path):
 
 def test_a_build_folder_replaces_only_another(tmp_path):
     model, target = small_net()[0], get_target("rk1808")
-    write_build_folder(model, tmp_path / "b", target, Request("int8", pictures(1)))
-    write_build_folder(model, tmp_path / "b", target)
+    write_build_folder(model, tmp_path / "b", target, BACKEND, Request("int8", pictures(1)))
+    write_build_folder(model, tmp_path / "b", target, BACKEND)
     assert [path.name for path in tmp_path.iterdir()] == ["b"]
     assert not (tmp_path / "b/calibration").exists()
     with pytest.raises(InputError, match="in the way"):
-        write_build_folder(model, tmp_path, target)
+        write_build_folder(model, tmp_path, target, BACKEND)

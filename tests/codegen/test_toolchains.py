@@ -15,10 +15,10 @@ from compiler_graphs import small_net
 from npuopt import install_toolchain
 from npuopt.cli import toolchain as command
 from npuopt.cli.parser import make_parser
-from npuopt.codegen import Compiler, Environment, get_backend, locate
+from npuopt.codegen import Environment
 from npuopt.codegen.trial import try_toolchain
 from npuopt.errors import InputError, ToolchainError
-from npuopt.targets import get_target
+from npuopt.targets import compiler_for, get_backend, locate
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="The toolchains run on Linux.")
 
@@ -47,7 +47,7 @@ def half_install(name):
 
 def test_a_missing_toolchain_says_how_to_get_it(empty_cache, capsys):
     with pytest.raises(ToolchainError, match="npuopt toolchain install tpu-mlir"):
-        Compiler(get_target("bm1684"))
+        compiler_for("bm1684")
     assert run("list") == 0
     assert capsys.readouterr().out.count("not installed") == 3
 
@@ -72,7 +72,7 @@ def test_the_users_own_environment_comes_first(empty_cache, monkeypatch, tmp_pat
 def test_an_environment_without_the_toolkit_is_named(empty_cache, monkeypatch):
     monkeypatch.setenv("NPUOPT_RKNN2_PYTHON", sys.executable)
     with (
-        Compiler(get_target("rk3588")) as compiler,
+        compiler_for("rk3588") as compiler,
         pytest.raises(ToolchainError, match="No module named 'rknn'"),
     ):
         compiler.build(small_net()[0])
@@ -149,7 +149,7 @@ BUILDS = """
 import sys
 from npuopt.codegen import Compiler
 from npuopt.targets import get_target
-with Compiler(get_target("rk1808")) as compiler:
+with compiler_for("rk1808") as compiler:
     compiler.build(sys.argv[1])
 """
 

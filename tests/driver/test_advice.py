@@ -9,8 +9,8 @@ import pytest
 from compiler_graphs import conv, model_of, node, normal
 from misfit_models import PICTURE, nms_detector, unsized, with_front_end, with_tail
 
-from npuopt.codegen import get_backend
 from npuopt.codegen.failures import describe
+from npuopt.targets import get_backend
 
 
 def parsed(text, **weights):

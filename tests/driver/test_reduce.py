@@ -12,12 +12,12 @@ from hypothesis import strategies as st
 
 import npuopt
 from npuopt.cli.main import main
-from npuopt.codegen import locate
 from npuopt.driver.budget import Budget, OutOfTime
 from npuopt.driver.reducer.cases import Cases
 from npuopt.driver.reducer.shrink import shrink
 from npuopt.frontend.source import Source
 from npuopt.irgraph.store import to_proto
+from npuopt.targets import locate
 
 
 def network(fault, weights=None, blocks=3):

@@ -13,7 +13,8 @@ from npuopt.cli.main import main
 from npuopt.codegen import Estimate, Layer
 from npuopt.driver.tuning import objection
 from npuopt.report.html import render
-from npuopt.targets.cost.rockchip_table import Row
+from npuopt.targets.rockchip.cost.table import Row
+from npuopt.targets.rockchip.toolkit2.log import TableEstimate
 
 ON_CPU = (Layer("slice", None, "Slice", 0, 0, True),)
 DEFAULT = Estimate(1000, 100, ())
@@ -40,7 +41,7 @@ HARMFUL = npuopt.Pass("harmful", "Slow it down.", [add_an_idle_layer], npuopt.St
 
 
 def table(*rows):
-    return Estimate(sum(row.cycles for row in rows), 0, (), rows=rows)
+    return TableEstimate(sum(row.cycles for row in rows), 0, (), rows=rows)
 
 
 MAP = (1, 32, 80, 80)

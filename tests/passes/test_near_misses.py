@@ -11,8 +11,8 @@ from npuopt import rule
 from npuopt.irgraph.query import dtype, operand
 from npuopt.irgraph.steps import require_free_rounding
 from npuopt.passes.catalog import PASSES
-from npuopt.targets.tensors import no_float16
-from npuopt.targets.window_faults import pool_within_map
+from npuopt.passes.decompose.pool_chains import pool_within_map
+from npuopt.passes.limits.tensors import no_float16
 from npuopt.testing import assert_declines
 from npuopt.verify.runtime import CannotRun
 

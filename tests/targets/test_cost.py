@@ -6,10 +6,10 @@ from text_models import model
 
 from npuopt import get_target
 from npuopt.codegen.names import Origins
-from npuopt.codegen.rknn2.log import read_layer_table
 from npuopt.frontend.source import Source
 from npuopt.irgraph.shapes import refresh
 from npuopt.targets import BUILT_IN
+from npuopt.targets.rockchip.toolkit2.log import read_layer_table
 
 
 def graph_of(proto):

@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 from text_models import model
 
 from npuopt.frontend.source import Source
-from npuopt.irgraph.intervals import Holds, interval
+from npuopt.irgraph.interval_bounds import Holds
+from npuopt.irgraph.intervals import interval
 from npuopt.irgraph.names import all_values
 from npuopt.irgraph.shapes import refresh
 from npuopt.irgraph.steps import mark_steps, rounding_matters

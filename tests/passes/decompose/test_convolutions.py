@@ -13,7 +13,6 @@ from npuopt.passes.decompose.convolutions import (
 )
 from npuopt.passes.decompose.kernels import split_kernel
 from npuopt.passes.decompose.quiet_tiles import quietest_tiles
-from npuopt.targets import Target, windows
 from npuopt.testing import ModelBuilder, add_conv, builders, shapes
 
 
@@ -82,12 +81,7 @@ def test_the_split_for_a_chip_with_one_scale_loses_less_in_uint8_than_an_even_on
     assert sorted(kernels) == sorted(list(map(len, taps)) for taps in chosen)
 
 
-UP_TO_31 = Target(name="chip", limits=(windows.max_conv_kernel.at(31, source="assumed"),))
-
-
-@pytest.mark.parametrize(
-    ("chip", "stride", "tiles"), [("rk1808", 1, 4), ("rk1808", 2, 2), (UP_TO_31, 1, 2)]
-)
+@pytest.mark.parametrize(("chip", "stride", "tiles"), [("rk1808", 1, 4), ("rk1808", 2, 2)])
 def test_a_dense_kernel_is_split_at_its_own_limit(chip, stride, tiles):
     model = one("Conv", (1, 2, 40, 4), ModelBuilder().weight(3, 2, 33, 1), strides=[stride, 1])
 

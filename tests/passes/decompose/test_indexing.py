@@ -6,7 +6,7 @@ from legalizing import count, leaves, mends, one
 
 from npuopt import get_target
 from npuopt.passes.decompose import indexing, integers, sampling
-from npuopt.passes.faults import layers
+from npuopt.passes.faults import indices
 from npuopt.testing import ModelBuilder, builders, op_types, shapes
 
 FLAG = st.integers(0, 1)
@@ -44,8 +44,8 @@ def from_the_back(op_type, length=6):
 
 @pytest.mark.parametrize("op_type", ["Gather", "GatherElements", "GatherND"])
 def test_computed_indices_are_counted_from_the_front(op_type):
-    mends(layers.count_from_the_front, from_the_back(op_type), "bm1684")
-    leaves(layers.count_from_the_front, from_the_back(op_type, 2**24 + 1), "too long", "bm1684")
+    mends(indices.count_from_the_front, from_the_back(op_type), "bm1684")
+    leaves(indices.count_from_the_front, from_the_back(op_type, 2**24 + 1), "too long", "bm1684")
 
 
 def test_indices_that_are_never_negative_are_not_wrapped():

@@ -3,7 +3,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 from legalizing import attributes, count, leaves, mends, one
 
-from npuopt import argument, constraint, get_target
+from npuopt import get_target
 from npuopt.passes.decompose.pool_chains import chain_pools
 from npuopt.passes.decompose.pools import (
     average_as_conv,
@@ -112,17 +112,14 @@ def test_spp_keeps_its_symmetric_padding():
     assert attributes(mends(chain_pools, model), "MaxPool", "pads") == [[3] * 4] * 2
 
 
-def test_a_window_of_whole_blocks_needs_no_conv():
-    @constraint("AveragePool")
-    def max_pool_window(node, limit):
-        return "it is wide" if max(argument(node, "kernel_shape")) > limit else None
+def test_whole_blocks_are_pooled_first():
+    model = one("MaxPool", (1, 2, 90, 90), kernel_shape=[60, 60], strides=[6, 6])
+    target = get_target("rk1808").with_limits({"max_pool_per_stride": 6})
 
-    model = one("AveragePool", (1, 2, 60, 60), kernel_shape=[30, 30], strides=[30, 30])
-    target = get_target("rk1808").derive("strict", add=[max_pool_window.at(7, source="a test")])
-
-    assert attributes(mends(chain_pools, model, target), "AveragePool", "kernel_shape") == [
+    assert attributes(mends(chain_pools, model, target), "MaxPool", "strides") == [
         [6, 6],
-        [5, 5],
+        [1, 1],
+        [1, 1],
     ]
 
 

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import npuopt
-from npuopt.passes.faults import layers, products
+from npuopt.passes.faults import caps, layers
 from npuopt.testing import assert_declines, assert_rewrites, builders, op_types
 
 LOSE_THE_CAP = [
@@ -47,7 +47,7 @@ def test_a_scale_moves_before_the_cap(net, op_type, number, is_reshaped):
         net.op(op_type, net.reshape(capped, (8, 20)) if is_reshaped else capped, number)
     )
 
-    result = assert_rewrites(products.scale_before_cap, model, target="bm1684")
+    result = assert_rewrites(caps.scale_before_cap, model, target="bm1684")
 
     assert op_types(result.model)[:3] == ["Conv", op_type, "Clip"]
 
@@ -64,7 +64,7 @@ def test_a_scale_moves_before_the_cap(net, op_type, number, is_reshaped):
     ],
 )
 def test_other_scales_stay_after_the_clip(steps):
-    assert_declines(products.scale_before_cap, model_of(chain(*steps)), target="bm1684")
+    assert_declines(caps.scale_before_cap, model_of(chain(*steps)), target="bm1684")
 
 
 @pytest.mark.parametrize(("low", "stays"), [(0.0, False), (-1.0, True)])

@@ -6,8 +6,8 @@ from fault_catalogue import CASES, FAULTS
 import npuopt
 from npuopt.frontend.source import Source
 from npuopt.irgraph.shapes import refresh
+from npuopt.rewrite.constraint import Severity
 from npuopt.targets import get_target
-from npuopt.targets.constraint import Severity
 from npuopt.testing import ModelBuilder, assert_same_outputs
 
 

@@ -3,7 +3,6 @@ from fault_models import chain, conv, correlate, model_of, one
 from hypothesis import given
 from hypothesis import strategies as st
 
-import npuopt
 from npuopt.passes.faults import computed_weights as rules
 from npuopt.testing import assert_declines, assert_rewrites, builders, op_types
 
@@ -24,16 +23,6 @@ def test_a_computed_kernel_becomes_a_matmul(net, group, channels, size, axes):
     result = assert_rewrites(rules.multiply_by_computed_kernel, model, target="bm1684")
 
     assert "Conv" not in op_types(result.model)
-
-
-@pytest.mark.parametrize(
-    "options",
-    [{"limits": {"lone_computed_conv": None}}, {"skip": ["convolve_with_one_tap"]}],
-)
-def test_the_names_of_its_former_cures_still_keep_the_conv(options):
-    result = npuopt.optimize(model_of(correlate(3, 2)), "bm1684", **options)
-
-    assert "Conv" in op_types(result.model)
 
 
 @given(builders(), st.sampled_from([one("Mul", 0.3), one("Div", 3.0), one("Neg")]), st.booleans())

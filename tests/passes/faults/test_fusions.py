@@ -19,7 +19,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from npuopt.irgraph.query import shape
-from npuopt.passes.faults import attention, layers, layouts, norms, products, rows
+from npuopt.passes.faults import attention, cuts, layer_norm, layers, layouts, norms, products, rows
 from npuopt.testing import (
     ModelBuilder,
     assert_declines,
@@ -117,13 +117,15 @@ def test_a_layer_norm_spans_rows(data, net, sizes, has_bias):
     assume(gain == sizes[axis:] or newest_opset() > 23)  # onnxruntime 1.23 does not broadcast it.
     layer = one("LayerNormalization", *[gain] * (1 + has_bias), axis=axis, epsilon=0.01)
 
-    assert_rewrites(norms.normalise_rows, net.finish(layer(net, net.input(sizes))), target="bm1684")
+    assert_rewrites(
+        layer_norm.normalise_rows, net.finish(layer(net, net.input(sizes))), target="bm1684"
+    )
 
 
 def test_a_layer_norm_whose_mean_is_read_stays():
     net = ModelBuilder(17)
     outputs = net.multi("LayerNormalization", 2, net.input((2, 3)), net.weight(2, 3), axis=0)
-    assert_declines(norms.normalise_rows, net.finish(*outputs), "statistics", target="bm1684")
+    assert_declines(layer_norm.normalise_rows, net.finish(*outputs), "statistics", target="bm1684")
 
 
 @given(builders(), shapes(3, 4, min_size=3), st.booleans())
@@ -161,7 +163,7 @@ def test_an_rms_norm_divides(net, sizes, by_div, is_swapped):
 @pytest.mark.parametrize(
     ("rule", "chip", "layer"),
     [
-        (norms.normalise_rows, "bm1684", one("LayerNormalization", (10,), (10,))),
+        (layer_norm.normalise_rows, "bm1684", one("LayerNormalization", (10,), (10,))),
         (norms.part_norm_from_gain, "rk3588", written_norm([-1], (1, 10))),
         (norms.part_norm_from_gain, "rk3588", written_norm([2, 3], (16, 1, 1))),
         (norms.part_norm_from_gain, "rk3588", written_norm([1], (16, 1, 1))),
@@ -197,9 +199,9 @@ def test_only_a_bare_norm_of_a_map_loses_an_axis(net, bias, batch):
     model = net.finish(net.op("LayerNormalization", net.input((batch, 3, 4, 5)), *factors))
 
     if bias:
-        assert_declines(norms.normalise_rows, model, target="bm1684")
+        assert_declines(layer_norm.normalise_rows, model, target="bm1684")
     else:
-        assert_rewrites(norms.normalise_rows, model, target="bm1684")
+        assert_rewrites(layer_norm.normalise_rows, model, target="bm1684")
 
 
 @given(builders(), st.lists(st.integers(0, 2), min_size=3, max_size=3), st.booleans())
@@ -284,7 +286,7 @@ def test_many_rows_of_tokens_are_gathered_from_a_copy(count, is_transposed):
     model = model_of(chain(*steps, pick), (1, 1200, 2))
 
     check = assert_rewrites if count * 40 > 8192 else assert_declines
-    check(rows.gather_after_conv, model, target="rk3588")
+    check(cuts.gather_after_conv, model, target="rk3588")
 
 
 @given(

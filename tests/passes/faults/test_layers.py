@@ -16,8 +16,9 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from npuopt.passes.decompose.recurrent import unroll_recurrence
-from npuopt.passes.faults import layers, layouts, products
+from npuopt.passes.faults import arithmetic, gemms, indices, layers, products
 from npuopt.passes.faults import recurrent as recurrences
+from npuopt.passes.faults.indices import count_from_the_front, flatten_indices
 from npuopt.testing import (
     ModelBuilder,
     assert_declines,
@@ -68,7 +69,7 @@ def test_indices_count_from_the_front(data, net, sizes):
     indices = data.draw(st.lists(st.integers(-sizes[axis], sizes[axis] - 1), max_size=4))
     model = net.finish(net.op("Gather", net.input(sizes), [-1, *indices], axis=axis))
 
-    assert_rewrites(layers.count_from_the_front, model, target="bm1684")
+    assert_rewrites(count_from_the_front, model, target="bm1684")
 
 
 @given(st.data(), builders(), shapes(1, 3), shapes(2, 3, max_size=3))
@@ -77,7 +78,7 @@ def test_indices_are_flattened(data, net, sizes, picked):
     indices = net.random.integers(0, sizes[axis], picked)
     model = net.finish(net.op("Gather", net.input(sizes), indices, axis=axis))
 
-    assert_rewrites(layers.flatten_indices, model, target="bm1684")
+    assert_rewrites(flatten_indices, model, target="bm1684")
 
 
 @given(st.data(), builders(), st.booleans(), st.booleans(), st.sampled_from([0.0, 0.5, 1.0]))
@@ -88,7 +89,7 @@ def test_a_gemm_becomes_a_matmul(data, net, flips_left, flips_right, beta):
     settings = {"transA": flips_left, "transB": flips_right, "alpha": 1 + beta, "beta": beta}
     y = net.op("Gemm", left, right((5, 4) if flips_right else (4, 5)), bias, **settings)
 
-    result = assert_rewrites(products.gemm_as_matmul, net.finish(y), target="bm1684")
+    result = assert_rewrites(gemms.gemm_as_matmul, net.finish(y), target="bm1684")
 
     assert "Gemm" not in op_types(result.model)
 
@@ -98,7 +99,7 @@ def test_a_left_factor_gains_axes(net, sizes, is_stored):
     left = net.weight(3, sizes[-2]) if is_stored else net.input((3, sizes[-2]))
     model = net.finish(net.op("MatMul", left, net.input(sizes)))
 
-    assert_rewrites(products.rank_left_factor, model, target="bm1684")
+    assert_rewrites(gemms.rank_left_factor, model, target="bm1684")
 
 
 @given(builders(), shapes(3, 4, min_size=2))
@@ -133,7 +134,7 @@ def test_a_channel_sum_is_added(net, sizes, is_first):
     pair = [x, net.op("ReduceSum", x, axes=[1])]
     model = net.finish(net.op("Sub", *(pair[::-1] if is_first else pair)))
 
-    assert_rewrites(layers.add_the_negative, model, target="rk3588")
+    assert_rewrites(arithmetic.add_the_negative, model, target="rk3588")
 
 
 @given(builders(), st.integers(1, 4), st.booleans(), st.booleans(), st.integers(0, 2))
@@ -202,7 +203,7 @@ def test_softsign_multiplies(net, sizes):
     x = net.input(sizes)
     model = net.finish(net.op("Div", x, net.op("Add", 1.0, net.op("Abs", x))))
 
-    assert_rewrites(layers.softsign_by_reciprocal, model, target="bm1684")
+    assert_rewrites(arithmetic.softsign_by_reciprocal, model, target="bm1684")
 
 
 @given(builders(), shapes(2, 4, min_size=3), st.integers(-3, -1), st.sampled_from([-2, -1, 1, 2]))
@@ -211,14 +212,14 @@ def test_a_backward_slice_becomes_gathers(net, sizes, step, other):
     assume(len(kept[0]) > 1)
     model = net.finish(net.slice(net.input(sizes), kept))
 
-    assert_rewrites(layouts.reverse_by_gather, model, target="bm1684")
+    assert_rewrites(indices.reverse_by_gather, model, target="bm1684")
 
 
 @given(builders(), shapes(min_size=2))
 def test_weighted_gathers_become_matmuls(net, sizes):
     model = net.finish(resample(net, net.input(sizes)))
 
-    result = assert_rewrites(layouts.gather_by_matmul, model, target="bm1684")
+    result = assert_rewrites(indices.gather_by_matmul, model, target="bm1684")
 
     assert "Gather" not in op_types(result.model)
 
@@ -255,21 +256,21 @@ LINEAR = chain(one("MatMul", (16, 4)), one("Add", (4,)))
         (layers.copy_curve_input, "bm1684", one("Tanh"), IMAGE),
         (layers.copy_curve_input, "bm1684", beside("Mul", one("Sigmoid")), IMAGE),
         (layers.copy_curve_input, "rk3588", beside("Mul", one("Sigmoid")), IMAGE),
-        (layers.count_from_the_front, "bm1684", one("Gather", [3, 0]), ROWS),
-        (layers.flatten_indices, "bm1684", one("Gather", [3, 0]), ROWS),
-        (products.gemm_as_matmul, "bm1684", one("Gemm", (8, 16), (8,), transB=1, alpha=2.0), ROWS),
-        (products.rank_left_factor, "bm1684", one("MatMul", (1, 16, 8)), ROWS),
+        (count_from_the_front, "bm1684", one("Gather", [3, 0]), ROWS),
+        (flatten_indices, "bm1684", one("Gather", [3, 0]), ROWS),
+        (gemms.gemm_as_matmul, "bm1684", one("Gemm", (8, 16), (8,), transB=1, alpha=2.0), ROWS),
+        (gemms.rank_left_factor, "bm1684", one("MatMul", (1, 16, 8)), ROWS),
         (products.give_product_a_batch, "bm1684", one("MatMul", (16, 8)), ROWS),
         (products.subtract_the_negative, "bm1684", LINEAR, ROWS),
-        (layers.softsign_by_reciprocal, "bm1684", beside("Div", one("Add", 1.0)), ROWS),
-        (layouts.reverse_by_gather, "bm1684", one("Slice", [-1], [-99], [1], [-1]), ROWS),
-        (layouts.gather_by_matmul, "bm1684", beside("Add", one("Gather", [0], axis=2)), IMAGE),
+        (arithmetic.softsign_by_reciprocal, "bm1684", beside("Div", one("Add", 1.0)), ROWS),
+        (indices.reverse_by_gather, "bm1684", one("Slice", [-1], [-99], [1], [-1]), ROWS),
+        (indices.gather_by_matmul, "bm1684", beside("Add", one("Gather", [0], axis=2)), IMAGE),
         (layers.lone_softmax_is_one, "rk3588", one("Softmax"), ROWS),
         (products.add_weights_first, "rk3588", beside("Add", one("MatMul", (16, 16))), ROWS),
         (layers.prelu_by_halves, "bm1684", one("PRelu", (16, 1, 1)), IMAGE),
         (layers.truncate_before_cast, "bm1684", chain(one("Floor"), one("Cast", to=7)), ROWS),
         (layers.reduce_batch_last, "rk3588", one("ReduceMean", axes=[1, 2, 3]), IMAGE),
-        (layers.add_the_negative, "rk3588", beside("Sub", one("ReduceSum", axes=[3])), IMAGE),
+        (arithmetic.add_the_negative, "rk3588", beside("Sub", one("ReduceSum", axes=[3])), IMAGE),
         (recurrences.give_skipped_inputs, "bm1684", recurrent("LSTM", bias=False), SEQUENCE),
         (recurrences.run_forward_on_reversed, "bm1684", recurrent(**GRU), SEQUENCE),
         (recurrences.take_state_from_history, "rk3588", recurrent(**GRU), SEQUENCE),

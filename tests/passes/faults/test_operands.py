@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from legalizing import count, leaves, mends, one
 
 import npuopt
-from npuopt.passes.faults import attention, layers, operands
+from npuopt.passes.faults import attention, layers, operands, pieces
 from npuopt.testing import ModelBuilder, builders, op_types, shapes
 
 CHIPS = st.sampled_from(["rk1808", "rk3588", "bm1684"])
@@ -64,7 +64,7 @@ def test_norms_whose_statistics_matter_stay():
     model = one("BatchNormalization", (5, 1, 4), (1,), ones, ones, ones, **training)
     leaves(operands.write_out_batchnorm, model, "statistics are read", "rk3588")
     model = one("BatchNormalization", (5, 1, 4), *[ones] * 4, **training)
-    leaves(operands.scale_by_conv, model, "statistics are read", SMALL)
+    leaves(pieces.scale_by_conv, model, "statistics are read", SMALL)
     model = one("LayerNormalization", (2, 3, 4), (4,), opset=17, outputs=2)
     leaves(operands.apply_factors_after, model, "statistics are read", "bm1684")
 
@@ -89,14 +89,14 @@ def test_a_uint8_input_is_refused_with_its_cure():
 def test_a_tall_batch_is_scaled_by_a_conv(net, scale, shift, sizes):
     y = net.op(shift, net.op(scale, net.input((5, 1, *sizes)), 0.3), 1.5)
 
-    assert op_types(mends(operands.scale_by_conv, net.finish(y), SMALL)) == ["Conv"]
+    assert op_types(mends(pieces.scale_by_conv, net.finish(y), SMALL)) == ["Conv"]
 
 
 @given(builders(), shapes(0, 3))
 def test_a_tall_batch_is_normalised_by_a_conv(net, sizes):
     y = net.op("BatchNormalization", net.input((5, 1, *sizes)), *factors(net, (), 4, 1))
 
-    assert count(mends(operands.scale_by_conv, net.finish(y), SMALL), "Conv") == 1
+    assert count(mends(pieces.scale_by_conv, net.finish(y), SMALL), "Conv") == 1
 
 
 @pytest.mark.parametrize("sizes", [(4, 1, 3, 3), (5, 2, 3, 3), (5, 1, 3)])
@@ -104,7 +104,7 @@ def test_other_batches_keep_their_arithmetic(sizes):
     net = ModelBuilder()
     model = net.finish(net.op("Add", net.op("Mul", net.input(sizes), 0.3), 1.5))
 
-    leaves(operands.scale_by_conv, model, target=SMALL)
+    leaves(pieces.scale_by_conv, model, target=SMALL)
 
 
 @given(builders(), shapes(1, 4), st.integers(0, 1))

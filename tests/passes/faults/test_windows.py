@@ -4,7 +4,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 import npuopt
-from npuopt.passes.faults import windows
+from npuopt.passes.faults import transposed, windows
 from npuopt.testing import (
     ModelBuilder,
     add_conv,
@@ -118,7 +118,7 @@ def test_transposed_padding_is_stated(net, sizes, size, mode):
     layer = one("ConvTranspose", (sizes[1], 2, size, size), strides=[2, 2], **how)
     model = net.finish(layer(net, net.input(sizes)))
 
-    result = assert_rewrites(windows.state_transposed_padding, model, target="bm1684")
+    result = assert_rewrites(transposed.state_transposed_padding, model, target="bm1684")
 
     assert not {a.name for a in result.model.graph.node[0].attribute} & set(how)
 
@@ -130,7 +130,7 @@ def test_transposed_groups_are_merged(net, groups, inner, outer, axes):
     layer = one("ConvTranspose", weight, bias, group=groups, strides=[2] * axes, pads=[1, 0] * axes)
     model = net.finish(layer(net, net.input((1, groups * inner, *[4] * axes))))
 
-    assert_rewrites(windows.merge_transposed_groups, model, target="bm1684")
+    assert_rewrites(transposed.merge_transposed_groups, model, target="bm1684")
 
 
 @given(builders(), shapes(), st.integers(2, 3), st.integers(1, 3))
@@ -138,7 +138,7 @@ def test_transposed_taps_are_spread(net, sizes, down, across):
     layer = one("ConvTranspose", (sizes[1], 2, 3, 2), dilations=[down, across], strides=[2, 1])
     model = net.finish(layer(net, net.input(sizes)))
 
-    assert_rewrites(windows.spread_transposed_taps, model, target="bm1684")
+    assert_rewrites(transposed.spread_transposed_taps, model, target="bm1684")
 
 
 @given(builders(), st.integers(1, 3), st.integers(1, 2), st.integers(0, 1))
@@ -147,7 +147,7 @@ def test_tied_weights_are_untied(net, size, stride, pad):
     code = net.op("Conv", net.input((1, 2, 7, 7)), weight, **how)
     model = net.finish(net.op("ConvTranspose", code, weight, pads=[pad] * 4, **how))
 
-    result = assert_rewrites(windows.untie_transposed_weights, model, target="bm1684")
+    result = assert_rewrites(transposed.untie_transposed_weights, model, target="bm1684")
 
     assert len({tuple(tensor.dims) for tensor in result.model.graph.initializer}) == 2
 
@@ -169,7 +169,7 @@ def test_a_transposed_conv_leaves_its_bias_to_an_add(net, axes, stride, pad):
     layer = one("ConvTranspose", (3, 2, *[3] * axes), (2,), **how)
     model = net.finish(layer(net, net.input((1, 3, *[4] * axes))))
 
-    result = assert_rewrites(windows.add_transposed_bias_after, model, target="bm1684")
+    result = assert_rewrites(transposed.add_transposed_bias_after, model, target="bm1684")
 
     assert len(result.model.graph.node[0].input) == 2
 
@@ -177,11 +177,11 @@ def test_a_transposed_conv_leaves_its_bias_to_an_add(net, axes, stride, pad):
 @pytest.mark.parametrize(
     "rule",
     [
-        windows.add_transposed_bias_after,
-        windows.state_transposed_padding,
-        windows.merge_transposed_groups,
-        windows.spread_transposed_taps,
-        windows.untie_transposed_weights,
+        transposed.add_transposed_bias_after,
+        transposed.state_transposed_padding,
+        transposed.merge_transposed_groups,
+        transposed.spread_transposed_taps,
+        transposed.untie_transposed_weights,
     ],
 )
 def test_a_plain_depthwise_transposed_conv_stays(rule):
@@ -189,7 +189,9 @@ def test_a_plain_depthwise_transposed_conv_stays(rule):
     assert_declines(rule, model, target="bm1684")
 
 
-@pytest.mark.parametrize("rule", [windows.merge_transposed_groups, windows.spread_transposed_taps])
+@pytest.mark.parametrize(
+    "rule", [transposed.merge_transposed_groups, transposed.spread_transposed_taps]
+)
 def test_computed_transposed_weights_stay(rule):
     net = ModelBuilder()
     x, weight = net.input((1, 4, 3, 3)), net.input((4, 2, 2, 2))

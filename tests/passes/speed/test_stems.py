@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from text_models import attribute, model
 
 from npuopt.passes.speed import stems
-from npuopt.targets.cost.rockchip_load import Load, Rates
+from npuopt.targets.rockchip.cost.load import Load, Rates
 from npuopt.testing import assert_declines, assert_rewrites, builders, op_types
 from npuopt.verify.runtime import newest_opset
 

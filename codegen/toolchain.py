@@ -1,0 +1,47 @@
+"""What is known of a vendor's toolchain without running it."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Mapping
+from pathlib import Path
+
+from ..rewrite.constraint import KnownError
+from ..rewrite.target import Target
+
+
+class Toolchain:
+    """The facts by which a model is staged for a vendor's compiler. `Backend` adds the calls."""
+
+    name: str  # What a target's `toolchain` says.
+    title: str
+    suffix: str  # Of the compiled file.
+    version: str = ""
+    python: str | None = None  # The version that we install it on. None if it is in no registry.
+    source = "its maker"  # Where to get one that is in no registry.
+    platforms: tuple[str, ...] = ()  # The chips that it builds for, by its own names.
+    odd_characters = r"^-|[^\w./:-]"  # What its tables and scripts cannot carry in a name.
+    takes_quantised_graph = False  # With Q/DQ pairs round float layers.
+    takes_integer_layers = False  # Such as QLinearConv.
+    takes_ranges = False  # Whether trained ranges spare it calibration.
+    calibration_methods: tuple[str, ...] = ()  # By its own names.
+    normalizes_images = False  # Whether its runtime applies mean and std to NCHW images.
+    simulated_samples = 2
+    chip_suffixes: Mapping[str, str] = {}  # For the chips whose compiled file has another suffix.
+    own_options: Mapping[str, str] = {}  # The vendor's that npuopt sets, each with our flag for it.
+    known_errors: tuple[KnownError, ...] = ()  # Those that no limit's row has.
+    refusal = ""  # What its simulator logs when the runtime would not load the file.
+
+    @property
+    def folder(self) -> Path:
+        """Where its script and its pins are."""
+        return Path(inspect.getfile(type(self))).parent
+
+    def platform(self, target: Target) -> str:
+        """The vendor's name for the chip: the target's own if it is one."""
+        name = target.name.lower()
+        return name if name in self.platforms else target.platform or name
+
+    def suffix_for(self, target: Target) -> str:
+        """The suffix of the compiled file for this chip."""
+        return self.chip_suffixes.get(self.platform(target), self.suffix)

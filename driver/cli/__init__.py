@@ -1,1 +1,0 @@
-"""Where the `npuopt` script of an earlier install looks for its entry point."""

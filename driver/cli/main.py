@@ -1,1 +1,0 @@
-from ...cli.main import main as main

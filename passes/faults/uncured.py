@@ -1,0 +1,48 @@
+"""Faults with no exact way round. npuopt names the nodes, and says what to do."""
+
+from __future__ import annotations
+
+import math
+
+import onnx_ir as ir
+
+from ...irgraph.kinds import QUANTISERS, RESHAPES
+from ...irgraph.query import (
+    dtype,
+    is_constant,
+    is_op,
+    operands,
+    rank,
+    shape,
+    used_outputs,
+)
+from ...rewrite.advice import ON_HOST
+from ...rewrite.constraint import constraint
+
+_UNKNOWN_TYPES = (ir.DataType.UINT8, ir.DataType.INT16, ir.DataType.UINT16)
+
+
+@constraint(advice=ON_HOST, reads_consumers=True)
+def max_reshaped_output(node: ir.Node, limit: int) -> str | None:
+    """An output that is reshaped, or is no 4-D map, has at most {limit} elements."""
+    outputs = [x for x in node.outputs if x.is_graph_output()]
+    counts = [math.prod(shape(x)) for x in outputs if rank(x) != 4 or is_op(node, *RESHAPES)]
+    return f"it has {max(counts):,}" if max(counts, default=0) > limit else None
+
+
+@constraint(
+    advice="Export the model with float inputs and outputs: the runtime converts 8-bit pictures"
+    " itself."
+)
+def no_short_integers(node: ir.Node) -> str | None:
+    """No tensor is uint8, int16 or uint16, unless it is quantised."""
+    for value in () if node.op_type in QUANTISERS else (*operands(node), *used_outputs(node)):
+        if value.dtype in _UNKNOWN_TYPES and not is_constant(value):
+            return f"{value.name} is {dtype(value)}"
+    return None
+
+
+@constraint("Atanh", "Cos", "Sin", advice=f"{ON_HOST} For FP32, pass --limit no_half_sine=off.")
+def no_half_sine(node: ir.Node) -> str | None:
+    """There is no Sin, Cos or Atanh in FP16."""
+    return "it is one"

@@ -1,0 +1,58 @@
+"""Reading the table of layers that a verbose build prints."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+
+from ....codegen.estimate import Estimate, Layer
+from ....codegen.names import Origins
+from ....rewrite.cost import CostModel
+from ..cost.nodes import RockchipCost
+from ..cost.table import Row, row_time
+
+_ROW = re.compile(
+    r"^D RKNN: \[[^\]]*\] \d+ +(?P<op>\S+) +(?P<type>\S+) +(?P<place>NPU|CPU|GPU) +"
+    r"(?P<inputs>\S+) +(?P<outputs>\S+) .*?"
+    r"\d+/(?P<multiplying>\d+)/(?P<cycles>\d+) +"
+    r"(?:\S+ +)*?(?P<traffic>\d+) +(?P<name>[A-Za-z]\S*) *$",
+    re.MULTILINE,
+)
+
+
+@dataclass(frozen=True)
+class TableEstimate(Estimate):
+    """The compiler gives cycles and no time, so its table is priced at a board's rates."""
+
+    rows: tuple[Row, ...] = ()
+    prices_cpu_layers = True
+
+    def microseconds(self, chip: CostModel) -> float | None:
+        if not isinstance(chip, RockchipCost):
+            return None
+        return sum(row_time(row, chip) for row in self.rows)
+
+
+def _shapes(cell: str) -> tuple[tuple[int, ...], ...]:
+    """Of a cell such as "(1,3,8,8),(4,3,3,3)"."""
+    found = re.findall(r"\((\d+(?:,\d+)*)\)", cell)
+    return tuple(tuple(map(int, sizes.split(","))) for sizes in found)
+
+
+def read_layer_table(log: str, origins: Origins) -> Estimate | None:
+    """The last table of the log. None if there is none."""
+    layers, rows, traffic = [], [], 0
+    for row in _ROW.finditer(log.rpartition("Network Layer Information Table")[2]):
+        traffic += int(row["traffic"])
+        kind = row["op"], row["place"] == "CPU", 1 if "INT8" in row["type"] else 2
+        shapes = _shapes(row["inputs"]), next(iter(_shapes(row["outputs"])), ())
+        rows.append(Row(*kind, *shapes, int(row["multiplying"]), int(row["traffic"])))
+        if row["op"] not in ("InputOperator", "OutputOperator"):
+            name = row["name"].partition(":")[2] or row["name"]
+            cost = int(row["cycles"]), int(row["traffic"])
+            layers.append(Layer(name, origins.node(name), row["op"], *cost, row["place"] == "CPU"))
+    if not layers:
+        return None
+    return TableEstimate(
+        sum(layer.cycles for layer in layers), traffic, tuple(layers), rows=tuple(rows)
+    )
