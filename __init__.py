@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from .rewrite.rule import Builder, Pass, Rule, Stage, rule
     from .rewrite.target import Target
     from .targets import get_target
+    from .tasks import task
 
 __all__ = [
     "Backend",
@@ -66,6 +67,7 @@ __all__ = [
     "require_free_rounding",
     "rule",
     "shape",
+    "task",
     "used_once",
     "write_ranges",
 ]
@@ -73,6 +75,7 @@ __all__ = [
 # Imported on first use, so that `npuopt --help` need not wait for onnx.
 _HOMES = {
     "codegen": "Backend",
+    "tasks": "task",
     "driver.audit": "check",
     "driver.compare": "Comparison compare",
     "driver.options": "CompileOptions QuantizeOptions",

@@ -1,0 +1,122 @@
+"""Embeddings: a vector whose direction is compared with other samples' vectors."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from ..irgraph.query import Array
+from ..report.losses import Figure
+from .base import ASKED, Tallies, Task, share
+from .clues import Clues, Outputs, long_axes, named, sums_to_one
+from .shipping import Answer, Spec, ships
+
+_LEAST_WIDTH = 64
+_USUAL_WIDTHS = (64, 128, 192, 256, 320, 384, 512, 576, 768, 960, 1024, 1280, 1536, 2048, 4096)
+_NORMS = ("BatchNormalization", "LayerNormalization", "GlobalAveragePool", "ReduceMean")
+
+
+@ships
+def decode_embeddings(spec: Spec, outputs: Outputs) -> list[Answer]:
+    """The vector, of length 1."""
+    return [{"embedding": _decode_direction(outputs[spec["outputs"][0]]).tolist()}]
+
+
+@ships
+def _decode_direction(values: Array) -> Array:
+    """All the values as one vector of length 1."""
+    vector = np.asarray(values, np.float64).reshape(-1)
+    return np.asarray(vector / (np.linalg.norm(vector) or 1))
+
+
+@dataclass(frozen=True)
+class Moved:
+    """One sample's vector before and after, both of length 1."""
+
+    before: Array
+    after: Array
+
+    @property
+    def distance(self) -> float:
+        """Squared."""
+        return float(np.sum((self.after - self.before) ** 2))
+
+
+class Embeddings(Task):
+    """How far a vector moves, as a share of how far samples lie from their mean, both squared.
+
+    Nearest neighbours change in step with that, and it is far finer than a count of them.
+    """
+
+    name, measure = "embeddings", "the distances between samples"
+
+    def __init__(self, output: str, by: str | None) -> None:
+        super().__init__([output], by, {"task": "embeddings", "outputs": [output]})
+        self.seen: list[Array] = []
+
+    @classmethod
+    def find(cls, clues: Clues) -> Iterator[Task]:
+        for name, stack in clues.stacks():
+            vectors = stack.reshape(len(stack), -1)
+            is_vector = len(long_axes(stack)) == 1 and not sums_to_one(vectors, 1)
+            width = vectors.shape[1]
+            if clues.asked and width > 1:
+                yield cls(name, ASKED)
+            elif not is_vector or width < _LEAST_WIDTH or named(name, "logit|class|cls|prob"):
+                continue
+            elif np.allclose(np.linalg.norm(vectors, axis=1), 1, atol=1e-3):
+                yield cls(name, "its length of 1")
+            elif named(name, "emb|feat|pool"):
+                yield cls(name, "its name")
+            elif width in _USUAL_WIDTHS and clues.ends_in(name, *_NORMS):
+                yield cls(name, "its length and its last layer")
+            elif width in _USUAL_WIDTHS and not clues.made_up and _are_spread(vectors):
+                yield cls(name, "its length, and columns that vary alike")
+
+    def vector(self, reference: Outputs, outputs: Outputs) -> Array:
+        """Of length 1."""
+        return _decode_direction(outputs[self.outputs[0]])
+
+    def see(self, reference: Outputs) -> None:
+        self.seen.append(self.vector(reference, reference))
+
+    @cached_property
+    def variation(self) -> float:
+        """The mean squared distance of a sample from the mean of all."""
+        spread = float(np.var(self.seen, axis=0, ddof=1).sum()) if self.seen[1:] else 0
+        return spread if spread > 1e-8 else 1
+
+    def tally(self, reference: Outputs, other: Outputs) -> Moved:
+        return Moved(self.vector(reference, reference), self.vector(reference, other))
+
+    def loss(self, tallies: Tallies) -> float:
+        return min(100, 100 * float(np.mean([x.distance for x in tallies])) / self.variation)
+
+    def divergence(self, reference: Outputs, other: Outputs) -> float:
+        return Embeddings.loss(self, [self.tally(reference, other)]) / 500
+
+    def figures(self, tallies: Tallies) -> list[Figure]:
+        before, after = (np.array(x) @ np.array(self.seen).T for x in zip(*map(_pair, tallies)))
+        is_itself = before > 1 - 1e-9
+        before, after = (np.where(is_itself, -2, x).argmax(axis=1) for x in (before, after))
+        cosine = 1 - float(np.mean([x.distance for x in tallies])) / 2
+        same = share("the same nearest neighbour", before == after)
+        return [same, Figure("mean cosine", 100 * cosine, 0)]
+
+
+def _pair(moved: Moved) -> tuple[Array, Array]:
+    return moved.before, moved.after
+
+
+def _are_spread(vectors: Array) -> bool:
+    """Whether samples point their own ways, and no column has a unit or a meaning of its own."""
+    if len(vectors) < 8:
+        return False
+    spreads, centred = vectors.std(axis=0), vectors - vectors.mean(axis=0)
+    are_alike = np.quantile(spreads, 0.02) > np.quantile(spreads, 0.98) / 5
+    # Neighbours in a spectrum, a curve or a list of points move together.
+    is_smooth = any(np.var(centred[:, x:] - centred[:, :-x]) < centred.var() for x in (1, 2, 3))
+    return bool(are_alike and not is_smooth and centred.var() > 0.1 * np.mean(vectors**2))
