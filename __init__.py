@@ -22,7 +22,8 @@ if TYPE_CHECKING:
     from .irgraph.steps import require_free_rounding
     from .irgraph.views import Conv
     from .quantize.ranges import Range, read_ranges, write_ranges
-    from .report.data import Problem, Report
+    from .report.data import Problem
+    from .report.stored import Report
     from .rewrite.constraint import Severity, constraint
     from .rewrite.rule import Builder, Pass, Rule, Stage, rule
     from .rewrite.target import Target
@@ -84,7 +85,8 @@ _HOMES = {
     "driver.pipeline": "Result optimize",
     "driver.reducer": "Reduction reduce",
     "driver.sizes": "optimize_sizes",
-    "report.data": "Problem Report",
+    "report.data": "Problem",
+    "report.stored": "Report",
     "errors": "CheckError InputError NpuoptError ToolchainError",
     "irgraph.intervals": "interval",
     "irgraph.steps": "require_free_rounding",

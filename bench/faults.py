@@ -28,7 +28,7 @@ from rewriting import rewriter
 
 import npuopt
 from npuopt.codegen import Build, Compiler, Request
-from npuopt.driver.judging import judge
+from npuopt.driver.steps.agreement import judge
 from npuopt.files import atomic
 from npuopt.frontend.source import Source
 from npuopt.irgraph.query import Array, is_constant, readers

@@ -5,13 +5,14 @@ from __future__ import annotations
 import argparse
 
 from .flags import keywords
+from .parser import COMMAND_ROWS
 
 _LABELS = {"cpu": "on the CPU"}
 
 
 def run(args: argparse.Namespace) -> int:
     """List every violation. Exits 1 if the target would not take the model as it is."""
-    options = keywords(args)
+    options = keywords(args, COMMAND_ROWS["check"]) | {"command": args.command}
     from ..driver.audit import check
     from .console import make_console, say, watching
 

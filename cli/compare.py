@@ -5,11 +5,12 @@ from __future__ import annotations
 import argparse
 
 from .flags import keywords
+from .parser import COMMAND_ROWS
 
 
 def run(args: argparse.Namespace) -> int:
     """Exits 0 if the models agree, 3 if they differ, and 1 if that cannot be told."""
-    options = keywords(args)
+    options = keywords(args, COMMAND_ROWS["compare"]) | {"command": args.command}
     from ..driver.compare import compare
     from ..report.text import limits
     from .console import make_console, say

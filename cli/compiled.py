@@ -2,58 +2,55 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
-
 from rich.console import Console
 
+from ..report.compilation import Compilation, Layer
 from ..report.interface import HEADS, interface_rows
 from .console import print_table, say
 
 _SHOWN = 3
 
 
-def print_compilation(done: Mapping[str, Any], console: Console) -> None:
+def print_compilation(done: Compilation, console: Console) -> None:
     """A few lines: the verdict, each output, the estimate and the layers that matter."""
-    if done["ok"]:
-        agrees = f"its simulator agrees with {done['reference']}"
-        verdict = agrees if done["checked"] else "NOT CHECKED"
-        has_doubts = not done["checked"] or any(check["detail"] for check in done["outputs"])
-        verdict += ", but see its outputs" if done["checked"] and has_doubts else ""
-        line = f"Wrote {done['artifact']} ({done['toolchain']}, {done['precision'].upper()})"
+    if done.ok:
+        agrees = f"its simulator agrees with {done.reference}"
+        verdict = agrees if done.checked else "NOT CHECKED"
+        has_doubts = not done.checked or any(check.detail for check in done.outputs)
+        verdict += ", but see its outputs" if done.checked and has_doubts else ""
+        line = f"Wrote {done.artifact} ({done.toolchain}, {done.precision.upper()})"
         say(console, f"{line}: {verdict}", "yellow" if has_doubts else "green")
     else:
-        say(console, done["cause"], "red")
-    for check in done["outputs"]:
-        styles = (("error", ".2g"), ("bound", ".2g"), ("cosine", ".4f"))
-        figures = [f"{key} {check[key]:{how}}" for key, how in styles if check[key] is not None]
-        text = f"  Output {check['name']}: " + ", ".join([check["verdict"], *figures])
-        is_new = check["detail"] and check["detail"] not in (done["cause"] or "")
-        say(console, f"{text}; {check['detail']}" if is_new else text, "yellow" if is_new else None)
-    if done["ok"] and (interface := done["interface"]):
+        say(console, str(done.cause), "red")
+    for check in done.outputs:
+        figures = [f"{name} {text}" for name, text in check.figures.items() if text]
+        text = f"  Output {check.name}: " + ", ".join([check.verdict, *figures])
+        is_new = check.detail and check.detail not in (done.cause or "")
+        say(console, f"{text}; {check.detail}" if is_new else text, "yellow" if is_new else None)
+    if done.ok and (interface := done.interface):
         print_table(console, list(HEADS), interface_rows(interface))
-        say(console, f"  The board needs {interface['runtime']}.")
-    lines = [*(_estimate(done) if done["estimate"] is not None else ()), *done["notes"]]
-    if done["build_folder"]:
-        lines.append(f"Build folder: {done['build_folder']}")
-    if done["log"] and not done["checked"]:
-        lines.append(f"Full log: {done['log']}")
-    if done["advice"]:
-        lines.append(done["advice"])
+        say(console, f"  The board needs {interface.runtime}.")
+    lines = [*(_estimate(done) if done.estimate is not None else ()), *done.notes]
+    if done.build_folder:
+        lines.append(f"Build folder: {done.build_folder}")
+    if done.log and not done.checked:
+        lines.append(f"Full log: {done.log}")
+    if done.advice:
+        lines.append(done.advice)
     for line in lines:
         say(console, f"  {line}")
 
 
-def _estimate(done: Mapping[str, Any]) -> list[str]:
-    def named(layer: Mapping[str, Any], share: str = "") -> str:
-        return f"{layer['node'] or layer['name']} ({layer['op']}{share})"
+def _estimate(done: Compilation) -> list[str]:
+    def named(layer: Layer, share: str = "") -> str:
+        return f"{layer.label} ({layer.op}{share})"
 
-    time = f" ({done['milliseconds']:.3g} ms)" if done["milliseconds"] else ""
-    cost = f"{done['estimate']:,} {done['unit']}{time}, {done['traffic_kb']:,.0f} KB moved"
-    total = sum(layer["cycles"] for layer in done["layers"])
-    costly = sorted((x for x in done["layers"] if x["cycles"]), key=lambda x: -x["cycles"])
-    shares = ", ".join(named(x, f", {x['cycles'] / total:.0%}") for x in costly[:_SHOWN])
-    on_cpu = ", ".join(map(named, done["cpu_layers"]))
+    time = f" ({done.milliseconds:.3g} ms)" if done.milliseconds else ""
+    cost = f"{done.estimate:,} {done.unit}{time}, {done.traffic_kb:,.0f} KB moved"
+    total = sum(layer.cycles for layer in done.layers)
+    costly = sorted((x for x in done.layers if x.cycles), key=lambda x: -x.cycles)
+    shares = ", ".join(named(x, f", {x.cycles / total:.0%}") for x in costly[:_SHOWN])
+    on_cpu = ", ".join(map(named, done.cpu_layers))
     return [
         f"Compiler's estimate: {cost}",
         *([f"Costliest: {shares}"] if shares else []),

@@ -1,73 +1,82 @@
-"""From parsed flags to the library's keywords."""
+"""Flags from the rows of the options, and the library's keywords from the parsed flags."""
 
 from __future__ import annotations
 
 import argparse
 import re
-import unicodedata
 from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ..driver.options import COMPILING, GROUPS, CompileOptions, Options, QuantizeOptions
+from ..driver.rows import Group, OptionRow, option, rows_of
 from ..errors import InputError
-from ..frontend.arguments import parse_input_shape, parse_input_value, parse_numbers
 
-_SAME_NAME = """
-    simplify float32 dequantize split_host tune
-    trust_pickle source factory command channel_order
-"""
-_DEPENDENT = {"max_host_share": "split_host", "budget": "tune"}
+FILES = Group("files")
 
 
-def flag(keyword: str) -> str:
-    """How the command line spells a keyword."""
-    return "--" + keyword.replace("_", "-")
+@dataclass(frozen=True)
+class CommandOptions:
+    """What the command line does round `optimize`."""
+
+    report: list[str] = option((), FILES, "FILE", help="write a .json or .html report", many=True)
+    compile: bool = option(
+        False, COMPILING, "", help="run the vendor's compiler, then its simulator"
+    )
+
+
+_CLASSES = (CommandOptions, Options, QuantizeOptions, CompileOptions)
+ROWS = sorted(
+    (row for each in _CLASSES for row in rows_of(each)),
+    key=lambda row: (FILES, *GROUPS).index(row.group),
+)
+
+
+def rows_named(*names: str) -> list[OptionRow]:
+    """The rows of these options."""
+    return [row for row in ROWS if row.name in names]
+
+
+def described(row: OptionRow) -> str:
+    """Its help, with its default."""
+    has_default = row.metavar and isinstance(row.default, int | float | str)
+    default = f"{row.default:g}" if isinstance(row.default, float) else row.default
+    return (
+        row.help
+        + (f" (default {default})" if has_default else "")
+        + ("; repeatable" if row.many else "")
+    )
+
+
+def add_flags(parser: argparse.ArgumentParser, rows: Iterable[OptionRow]) -> None:
+    """A flag for each row, under its group's title. One that is not given is None."""
+    groups: dict[Group, argparse._ArgumentGroup] = {}
+    for row in rows:
+        if row.group not in groups:
+            groups[row.group] = parser.add_argument_group(row.group.title)
+        how: dict[str, Any] = {"metavar": row.metavar, "action": "append" if row.many else None}
+        if not row.metavar:
+            how = {"action": "store_const", "const": not row.default}
+        elif row.read in (int, float):
+            how["type"] = row.read
+        groups[row.group].add_argument(row.flag, dest=row.name, help=described(row), **how)
+
+
+def keywords(args: argparse.Namespace, rows: Iterable[OptionRow]) -> dict[str, Any]:
+    """The values of the rows whose flags were given."""
+    found = {}
+    for row in rows:
+        if (value := getattr(args, row.name)) is None:
+            continue
+        if row.needs and not getattr(args, row.needs, True):
+            needed = "--quantize int8" if row.needs == "quantize" else rows_named(row.needs)[0].flag
+            raise InputError(f"{row.flag} has no use without {needed}. Add {needed}.")
+        found[row.name] = row.read(value) if row.read else value
+    return found
 
 
 def default_output(args: argparse.Namespace, ending: str) -> Path:
     """Beside the model, and named after it and the target."""
     model, chip = Path(args.model), re.sub(r"[^\w.-]", "_", args.target.strip().lower())
     return model.with_name(f"{model.stem}.{chip}{ending}")
-
-
-def _names(texts: Iterable[str]) -> list[str]:
-    parts = (part.strip() for text in texts for part in text.replace("\uff0c", ",").split(","))
-    return [part for part in parts if part]
-
-
-def _limit(text: str) -> tuple[str, int | None]:
-    name, _, value = unicodedata.normalize("NFKC", text).lower().partition("=")
-    name, value = name.strip().replace("-", "_"), value.strip()
-    if value in ("off", "none"):
-        return name, None
-    try:
-        return name, int(value)
-    except ValueError:
-        raise InputError(
-            f"Cannot read --limit {text!r}. Write NAME=NUMBER or NAME=off, such as"
-            " max_depthwise_kernel=31."
-        ) from None
-
-
-def keywords(args: argparse.Namespace) -> dict[str, Any]:
-    """The keywords of `optimize` for the flags that this command has."""
-    given = vars(args)
-    for text in args.input_shape:
-        parse_input_shape(text)  # A typing mistake is reported before any slow import.
-    found = {name: given[name] for name in _SAME_NAME.split() if name in given}
-    found |= {name: _names(given[name]) for name in ("outputs", "skip", "enable") if name in given}
-    found |= {
-        name: parse_numbers(given[name]) for name in ("mean", "std") if given[name] is not None
-    }
-    found |= {name: given[name] for name in ("data", "resize") if given[name]}
-    for name, needs in _DEPENDENT.items():
-        if given.get(name) is not None:
-            if not given.get(needs, True):
-                raise InputError(f"{flag(name)} has no use without {flag(needs)}. Add that.")
-            found[name] = given[name]
-    return found | {
-        "input_shapes": args.input_shape,
-        "input_values": dict(map(parse_input_value, args.input_value)),
-        "limits": dict(map(_limit, given.get("limit", ()))),
-        "plugins": given.get("plugin", ()),
-    }

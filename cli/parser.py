@@ -5,11 +5,14 @@ from __future__ import annotations
 import argparse
 import difflib
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from .. import __version__
+from ..driver.options import FitOptions, InputOptions, RewriteOptions
+from ..driver.rows import rows_of
 from ..report.text import printable
+from .flags import ROWS, add_flags, rows_named
 
 COMMANDS = {
     "check": "list what a target would refuse or run on its CPU; writes nothing",
@@ -20,7 +23,12 @@ COMMANDS = {
     "toolchain": "install or list the vendors' compilers",
 }
 
-_MANY: dict[str, Any] = {"action": "append", "default": []}
+COMMAND_ROWS = {
+    "check": rows_of(RewriteOptions),
+    "compare": rows_of(InputOptions),
+    "reduce": [*rows_of(FitOptions), *rows_named("quantize", "min_cosine", "timeout")],
+}
+
 _EXIT_CODES = """exit codes:
   0  legal for the target, and checked
   1  equivalent, but the target refuses some nodes, or the whole model could not be run
@@ -85,26 +93,22 @@ def make_parser(command: str | None) -> argparse.ArgumentParser:
     if command is None:
         return _main_parser()
     parser = _Parser(prog=f"npuopt {command}", description=COMMANDS[command], allow_abbrev=False)
-    if command == "check":
+    if command in ("check", "reduce"):
         _add_model(parser)
-        _add_inputs(parser)
-        _add_rewriting(parser)
-        _add_pytorch(parser)
-    elif command == "compare":
+    if command == "compare":
         parser.add_argument("first", metavar="A")
         parser.add_argument("second", metavar="B")
-        _add_inputs(parser)
     elif command == "reduce":
-        _add_reduce(parser)
+        parser.epilog = "Exits 0 with a small model that fails, and 1 if nothing fails."
+        text = "default: MODEL's stem + .TARGET.reduced.onnx"
+        parser.add_argument("-o", "--output", metavar="OUT.onnx", help=text)
     elif command == "toolchain":
         from .toolchain import add_arguments
 
         add_arguments(parser)
-        _add_plugin(parser)
-    else:
-        if command == "targets":
-            parser.add_argument("name", nargs="?", metavar="NAME")
-        _add_plugin(parser)
+    elif command == "targets":
+        parser.add_argument("name", nargs="?", metavar="NAME")
+    add_flags(parser, COMMAND_ROWS.get(command, rows_named("plugins")))
     return parser
 
 
@@ -121,109 +125,13 @@ def _main_parser() -> argparse.ArgumentParser:
     _add_model(parser)
     add = parser.add_argument
     add("-o", "--output", metavar="OUT.onnx", help="default: MODEL's stem + .TARGET.onnx")
-    add("--report", metavar="FILE", action="append", default=[], help=".json or .html; repeatable")
     text = "like --input-shape, once for each size to build"
     add("--size", metavar="[NAME:]1,3,320,320", nargs="+", action="append", help=text)
     add("--version", action="version", version=f"npuopt {__version__}")
-    _add_inputs(parser)
-    _add_rewriting(parser)
-    _add_host(parser)
-    _add_pytorch(parser)
-    _add_quantizing(parser)
-    add = parser.add_argument_group("compiling").add_argument
-    add("--compile", action="store_true", help="run the vendor's compiler, then its simulator")
-    _add_build(add)
-    add("--no-simulate", action="store_true", help="compile without checking the result")
-    add("--keep-script", action="store_true", help="leave a folder that repeats the build")
-    add("--cores", type=int, metavar="N", help="how many of the NPU's cores share one run")
-    add("--integer-io", action="store_true", help="the compiled file takes and gives integers")
-    text = "pass an option to the vendor's compiler; repeatable"
-    add("--vendor-option", metavar="NAME=VALUE", action="append", help=text)
-    add("--bundle", metavar="DIR", help="compile, and write a folder that runs it on the board")
-    add("--tune", action="store_true", help="let the compiler choose among the optional passes")
-    add("--budget", type=float, metavar="SECONDS", help="the time for --tune (default 600)")
+    add_flags(parser, ROWS)
     return parser
-
-
-def _add_quantizing(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("INT8 (with --quantize int8)").add_argument
-    add("--calibration", metavar="WHO", help="npuopt (default), vendor, or a vendor's method")
-    add("--ranges", metavar="FILE", help="obey this range table, such as an edited OUT.ranges.json")
-    text = "classes, boxes, pixels, pictures, embeddings or signal (default: told from the outputs)"
-    add("--task", metavar="NAME", help=text)
-    add("--labels", metavar="FILE", help="each sample's class: lines of [FILE NAME] NUMBER")
-    add("--max-loss", type=float, metavar="POINTS", help="default: 4 of top-1, 20 of F1")
-    add("--min-db", type=float, metavar="DB", help="the least PSNR of pictures (default 30)")
-    text = "the time that layers in floats may add (default 15)"
-    add("--max-slowdown", type=float, metavar="PERCENT", help=text)
-
-
-def _add_reduce(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = "Exits 0 with a small model that fails, and 1 if nothing fails."
-    _add_model(parser)
-    add = parser.add_argument
-    add("-o", "--output", metavar="OUT.onnx", help="default: MODEL's stem + .TARGET.reduced.onnx")
-    add("--budget", type=float, metavar="SECONDS", help="the time for the search (default 600)")
-    _add_build(add)
-    _add_inputs(parser)
-    _add_rewriting(parser)
-    _add_host(parser)
-    _add_pytorch(parser)
-
-
-def _add_build(add: Callable[..., object]) -> None:
-    add("--quantize", metavar="MODE", help="int8 or int16 (they need --data), or a float type")
-    add("--min-cosine", type=float, metavar="X", help="judge INT8 by this cosine alone")
-    add("--timeout", type=float, metavar="SECONDS", help="for the compiler, and for the simulator")
 
 
 def _add_model(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="an ONNX or PyTorch file")
     parser.add_argument("-t", "--target", required=True, help="a chip; see `npuopt targets`")
-
-
-def _add_inputs(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("inputs and outputs").add_argument
-    add("--input-shape", metavar="[NAME:]1,3,224,224", help="fix a shape; repeatable", **_MANY)
-    add("--input-value", metavar="NAME:VALUE", help="bind an input to a constant", **_MANY)
-    add("--outputs", metavar="A,B", help="cut the graph at these tensors", **_MANY)
-    add(
-        "--data", metavar="PATH", help=".npz, .npy, images, a folder or a list; repeatable", **_MANY
-    )
-    add("--resize", metavar="HOW", help="for images: stretch (the default), letterbox or crop")
-    add("--mean", metavar="R,G,B", help="samples become (x - mean) / std")
-    add("--std", metavar="R,G,B", help="in the model's channel order; images are 0-255")
-    add("--channel-order", metavar="rgb|bgr", default="rgb", help="what the model takes")
-
-
-def _add_plugin(parser: argparse._ActionsContainer) -> None:
-    text = "load your own rules, targets and backends; repeatable"
-    parser.add_argument(
-        "--plugin", metavar="FILE.py|MODULE", action="append", default=[], help=text
-    )
-
-
-def _add_rewriting(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("rewriting")
-    add = group.add_argument
-    add("--skip", metavar="PASS", help="leave out a pass or a rule; repeatable", **_MANY)
-    add("--enable", metavar="PASS", help="add an optional pass; repeatable", **_MANY)
-    add("--simplify", action="store_true", help="add the onnx-simplifier pass")
-    add("--limit", metavar="NAME=VALUE", help="override a limit, or drop it with =off", **_MANY)
-    _add_plugin(group)
-    add("--float32", action="store_true", help="narrow a float64 model (not exact)")
-    add("--dequantize", action="store_true", help="make floats and ranges of Q/DQ (not exact)")
-
-
-def _add_host(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("what does not suit the NPU").add_argument
-    add("--split-host", action="store_true", help="move it to OUT.pre.onnx and OUT.post.onnx")
-    text = "the share of the multiply-adds that may move (default 20)"
-    add("--max-host-share", type=float, metavar="PERCENT", help=text)
-
-
-def _add_pytorch(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("PyTorch checkpoints").add_argument
-    add("--trust-pickle", action="store_true", help="let the file run the code that it holds")
-    add("--source", metavar="DIR", help="the folder with the model's Python code")
-    add("--factory", metavar="MODULE:CALLABLE", help="builds the model for a file of weights")

@@ -13,7 +13,7 @@ from .console import make_console, print_table
 def run(args: argparse.Namespace) -> int:
     """List the passes, each followed by its rules."""
     rows = []
-    for each in (*PASSES, *load_extensions(args.plugin).passes):
+    for each in (*PASSES, *load_extensions(args.plugins or ()).passes):
         rows.append([each.name, f"{each.summary} Runs {tables.when_it_runs(each)}."])
         rows += [
             [f"    {rule.name}", rule.summary] for rule in each.rules if rule.name != each.name

@@ -7,18 +7,19 @@ from pathlib import Path
 
 from ..frontend.sniff import identify
 from .flags import default_output, keywords
+from .parser import COMMAND_ROWS
 
 _SHOWN = 20
 
 
 def run(args: argparse.Namespace) -> int:
     """Exits 0 with a smaller model that fails, and 1 if the vendor's compiler does not fail."""
-    options, model = keywords(args), Path(args.model)
+    options, model = (
+        keywords(args, COMMAND_ROWS["reduce"]) | {"command": args.command},
+        Path(args.model),
+    )
     identify(model)
     output = Path(args.output) if args.output else default_output(args, ".reduced.onnx")
-    for name in ("quantize", "min_cosine", "timeout"):
-        if (value := getattr(args, name)) is not None:
-            options[name] = value
 
     from ..driver.reducer import reduce
     from ..driver.reducer.bug_report import privacy

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 from rich.console import Console
 
-from ..report.data import Outline, PredictedTime, Problem, Report, by_trouble, trial_cells
+from ..report.data import HostSplit, Outline, PredictedTime, Problem, Tuning, by_trouble
+from ..report.record import WarningNote
+from ..report.stored import Report
 from ..report.text import limits, milliseconds, samples, time_error
 from .console import print_table, say
 
@@ -48,7 +49,7 @@ def print_report(report: Report, console: Console) -> None:
     for rewrite in [each for each in report.rewrites if each.verdict == "refuted"][:3]:
         say(console, f"Refuted: {rewrite.rule} on {rewrite.node}: {rewrite.detail}", "yellow")
     for note in report.notes:
-        is_warning = note.startswith("Warning")
+        is_warning = isinstance(note, WarningNote)
         say(console, note if is_warning else f"Note: {note}", "yellow" if is_warning else None)
     print_problems(report.problems, console)
     if report.host is not None:
@@ -93,24 +94,24 @@ def print_problems(problems: Sequence[Problem], console: Console) -> None:
             say(console, f"  {advice}")
 
 
-def _print_host(host: dict[str, Any], report: Report, console: Console) -> None:
-    say(console, host["summary"], None if host["split"] else "yellow")
-    for number, choice in enumerate(host["choices"], 1):
+def _print_host(host: HostSplit, report: Report, console: Console) -> None:
+    say(console, host.summary, None if host.split else "yellow")
+    for number, choice in enumerate(host.choices, 1):
         say(console, f"  {number}. {choice}")
-    if not host["split"]:
+    if not host.split:
         return
-    shown = host["causes"][:_SHOWN_CAUSES]
-    for cause in dict.fromkeys(f"{x['node']} ({x['op_type']}): {x['reason']}" for x in shown):
+    shown = host.causes[:_SHOWN_CAUSES]
+    for cause in dict.fromkeys(f"{x.node} ({x.op_type}): {x.reason}" for x in shown):
         say(console, f"  To the host: {cause}.")
-    if rest := host["causes"][_SHOWN_CAUSES:]:
-        kinds = ", ".join(dict.fromkeys(cause["op_type"] for cause in rest))
+    if rest := host.causes[_SHOWN_CAUSES:]:
+        kinds = ", ".join(dict.fromkeys(cause.op_type for cause in rest))
         say(console, f"  To the host: {len(rest)} more ({kinds}).")
     rows = [
         [name, "NPU" if on_npu else "host", str(x.nodes), _ports(x.inputs), _ports(x.outputs)]
         for name, on_npu, x in report.order
     ]
     print_table(console, ["in order", "on", "nodes", "takes", "gives"], rows, right=(2,))
-    if spare := [name for name in host["parts"] if name not in [row[0] for row in rows]]:
+    if spare := [name for name in host.parts if name not in [row[0] for row in rows]]:
         say(console, f"  To use the NPU only once, run npu with {' and '.join(spare)} on the host.")
 
 
@@ -120,11 +121,11 @@ def _ports(shapes: dict[str, list[int] | None]) -> str:
     return ", ".join(ports[:_SHOWN_CAUSES]) + (f" and {more} more" if more > 0 else "")
 
 
-def _print_tuning(tuning: dict[str, Any], console: Console) -> None:
-    if tuning["trials"]:
+def _print_tuning(tuning: Tuning, console: Console) -> None:
+    if tuning.trials:
         heads = ["setting", "estimated ms", "cycles", "traffic, KB", "CPU layers", "outcome"]
-        print_table(console, heads, list(map(trial_cells, tuning["trials"])), right=(1, 2, 3, 4))
-    say(console, tuning["summary"], None if tuning["ok"] else "red")
+        print_table(console, heads, [trial.cells for trial in tuning.trials], right=(1, 2, 3, 4))
+    say(console, tuning.summary, None if tuning.ok else "red")
 
 
 def _print_verdict(report: Report, console: Console) -> None:

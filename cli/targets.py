@@ -12,7 +12,7 @@ from .console import make_console, print_table, say
 
 def run(args: argparse.Namespace) -> int:
     """List the targets, or everything that is known of one."""
-    extra, console = load_extensions(args.plugin).targets, make_console()
+    extra, console = load_extensions(args.plugins or ()).targets, make_console()
     if args.name is None:
         print_table(console, *tables.targets([*BUILT_IN, *extra]))
         return 0

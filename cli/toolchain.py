@@ -31,7 +31,7 @@ def run(args: argparse.Namespace) -> int:
     from ..targets import BACKENDS
     from .console import make_console, say
 
-    added, console = load_extensions(args.plugin), make_console()
+    added, console = load_extensions(args.plugins or ()), make_console()
     backends = list(dict.fromkeys(backend_for(name, added) for name in args.names))
     if args.action == "list":
         for backend in backends or (*BACKENDS, *added.backends):
@@ -42,7 +42,9 @@ def run(args: argparse.Namespace) -> int:
     for backend in backends:
         place, show = Environment(backend), partial(say, console)
         with console.status("Working"):
-            install_toolchain(backend.name, force=args.force, plugins=args.plugin, progress=show)
+            install_toolchain(
+                backend.name, force=args.force, plugins=args.plugins or (), progress=show
+            )
         show(f"{backend.title} {backend.version} is ready in {place.home}")
         if os.environ.get(place.variable):
             show(f"{place.variable} is set, and takes its place until you unset it.")

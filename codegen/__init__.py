@@ -3,7 +3,7 @@
 from .backend import Backend
 from .compiler import Build, Compiler
 from .environments import Environment
-from .estimate import Estimate, Layer
+from .estimate import Estimate
 from .folder import write_build_folder
 from .request import Request
 
@@ -13,7 +13,6 @@ __all__ = [
     "Compiler",
     "Environment",
     "Estimate",
-    "Layer",
     "Request",
     "write_build_folder",
 ]

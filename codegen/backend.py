@@ -9,8 +9,8 @@ from typing import Literal, NamedTuple
 
 import onnx_ir as ir
 
+from ..report.compilation import Interface
 from .estimate import Estimate
-from .interface import Interface
 from .names import Origins
 from .staging import Staged
 from .toolchain import Toolchain

@@ -12,13 +12,13 @@ import numpy as np
 from ..files import atomic
 from ..frontend.normalization import Array
 from ..irgraph.names import all_values
+from ..report.compilation import Interface
 from ..rewrite.target import Target
 from .backend import Backend
 from .environments import Environment
 from .estimate import Estimate
 from .failures import Failure, clean, describe, explain
 from .folder import ModelSource, fill
-from .interface import Interface
 from .request import Request
 from .server import Ending, Server
 from .staging import Staged

@@ -5,23 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import ClassVar
 
+from ..report.compilation import Layer
 from ..rewrite.cost import CostModel
-
-
-@dataclass(frozen=True)
-class Layer:
-    """One layer of the compiled model."""
-
-    name: str  # The vendor's.
-    node: str | None  # The ONNX node that it came from, where that can be told.
-    op: str
-    cycles: int
-    traffic_kb: float
-    on_cpu: bool
-
-    @property
-    def label(self) -> str:
-        return self.node or self.name
 
 
 @dataclass(frozen=True)

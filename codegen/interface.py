@@ -3,42 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
+from ..report.compilation import Interface, Stored, Tensor
 from .staging import Port, Staged
 
 _CHANNELS_LAST = (0, 2, 3, 1)
-
-
-@dataclass(frozen=True)
-class Stored:
-    """An input or output as the compiled file describes it. A value is (q - zero_point) * scale."""
-
-    name: str
-    dtype: str
-    scale: float | None = None
-    zero_point: int | None = None
-
-
-@dataclass(frozen=True)
-class Tensor:
-    """An input or output of a compiled file."""
-
-    name: str  # In the user's model.
-    shape: tuple[int, ...]  # As the runtime takes or gives it.
-    layout: str  # "NHWC" if that is the ONNX tensor's axes 0, 2, 3 and 1, or else "as in ONNX".
-    stored: Stored
-    mean: tuple[float, ...] = ()  # The file computes (x - mean) / std first.
-    std: tuple[float, ...] = ()
-
-
-@dataclass(frozen=True)
-class Interface:
-    """A compiled file's inputs and outputs, in its own order, and what can load it."""
-
-    inputs: tuple[Tensor, ...]
-    outputs: tuple[Tensor, ...]
-    runtime: str
 
 
 def describe_interface(

@@ -18,8 +18,6 @@ from .toolchain import Toolchain
 
 PRECISIONS = ("fp32", "fp16", "bf16", "int16", "int8")
 INTEGERS = ("int16", "int8")
-DEFAULT_TIMEOUT = 1800.0
-DEFAULT_SIMULATION_TIMEOUT = 600.0
 
 
 @dataclass(frozen=True)
@@ -33,8 +31,8 @@ class Request:
     ranges: Mapping[str, tuple[float, float]] = field(default_factory=dict)  # By tensor.
     feeds: Sequence[Sample] = ()  # For the simulator, which does not run without any.
     expected: Sequence[Sample] = ()  # The outputs for `feeds`. The script prints its errors.
-    timeout: float = DEFAULT_TIMEOUT  # Seconds, as is the next.
-    simulation_timeout: float = DEFAULT_SIMULATION_TIMEOUT
+    timeout: float = 1800  # Seconds, as is the next.
+    simulation_timeout: float = 600
     # The tensors that an INT8 build computes in floats. With this, even if it is empty, `ranges`
     # are the quantiser's and complete. Without it they are trained ones, and may have gaps.
     floats: Sequence[str] | None = None

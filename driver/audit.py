@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
@@ -17,21 +16,28 @@ from ..report.data import Problem
 from ..rewrite.ledger import problem
 from ..rewrite.rule import Pass, Rule
 from ..rewrite.target import Target
-from .host.fit import advise_on_cuts
-from .options import Options
+from .job import started
+from .options import RewriteOptions
 from .plan import make_plan
-from .run import started
-from .steps import PREPARING
+from .rows import taking
+from .steps.fitting import prepare
+from .steps.splitting import with_advice_on_cuts
 
 
-def check(model: ModelLike, target: str | Target, **options: Any) -> list[Problem]:
+@dataclass(frozen=True)
+class _Check(RewriteOptions):
+    model: ModelLike
+    target: str | Target
+
+
+@taking(_Check)
+def check(options: _Check) -> list[Problem]:
     """Every node that the target would refuse, get wrong or run on its CPU. Writes nothing.
 
     `mended_by` names the rule that removes the problem in a real run, and is empty if none does.
-    The keywords are those of `optimize`.
+    The keywords are those of `optimize` that concern reading and rewriting.
     """
-    settings = Options(**options)
-    plan = make_plan(target, settings)
+    plan = make_plan(options.target, options)
     chip = plan.target
     found: dict[tuple[str, str], Problem] = {}
     menders: dict[tuple[str, str], str] = {}
@@ -49,16 +55,14 @@ def check(model: ModelLike, target: str | Target, **options: Any) -> list[Proble
         for node in old.nodes:
             menders.update(dict.fromkeys(note(node), f"{owner.name} ({rule.name})"))
 
-    with started(model, plan, settings) as run:
-        run.take(PREPARING)
-        job = run.job
+    with started(options.model, options) as read:
+        job = prepare(read)
         order: dict[str, int] = {}
         for node in job.source.load().graph:
             order[origin(node)] = len(order)
             note(node)
         draft = job.rewrite(plan, observe)
-        advise_on_cuts(job, draft)
-        report = draft.report
+        report = replace(draft.report, problems=with_advice_on_cuts(job, draft))
 
     remaining = {(each.node, each.constraint): each for each in report.problems}
     problems = [

@@ -18,13 +18,15 @@ from ..frontend.samples import Dataset, load_samples
 from ..frontend.source import Source
 from ..irgraph.query import dtype, shape
 from ..report.data import WholeCheck, finite
+from ..report.record import warning
 from ..verify.inputs import Sample, made_up_samples
 from ..verify.metric import Finding, Verdict
 from ..verify.models import Precision, Results, Runnable, check_model, draws_unseeded
 from ..verify.probes import Trace, is_free
 from ..verify.runtime import CannotRun, needs_float64
 from ..verify.tally import shown_outputs
-from .options import Options
+from .options import InputOptions
+from .reading import preparation_of
 
 CHECKED_SAMPLES = 8
 
@@ -34,7 +36,7 @@ def input_specs(graph: ir.Graph) -> list[InputSpec]:
     return [InputSpec(str(value.name), shape(value), dtype(value)) for value in graph.inputs]
 
 
-def user_data(graph: ir.Graph, options: Options) -> Dataset:
+def user_data(graph: ir.Graph, options: InputOptions) -> Dataset:
     """What `data` holds. It has no samples if there is no `data`."""
     specs, data = input_specs(graph), options.data
     if data is None:
@@ -43,14 +45,14 @@ def user_data(graph: ir.Graph, options: Options) -> Dataset:
     if paths := [Path(x) for x in given if isinstance(x, str | os.PathLike)]:
         if len(paths) < len(given):
             raise InputError("`data` mixes paths and samples. Give one kind.")
-        found = load_samples(paths, specs, options.preparation)
+        found = load_samples(paths, specs, preparation_of(options))
         found.notes += _picture_notes(found, options)
         return found
     return Dataset([{spec.name: _fitted(sample, spec) for spec in specs} for sample in given])
 
 
-def _picture_notes(data: Dataset, options: Options) -> list[str]:
-    mean, std = options.mean or (), options.std or ()
+def _picture_notes(data: Dataset, options: InputOptions) -> list[str]:
+    mean, std = options.mean, options.std
     if not data.has_pictures:
         return ["--resize has no use, as --data holds no pictures."] if options.resize else []
     if not (any(0 < x < 1 for x in mean) or any(x < 1 for x in std)):
@@ -58,9 +60,11 @@ def _picture_notes(data: Dataset, options: Options) -> list[str]:
     flags = {"--mean": mean, "--std": std or [1]}
     wanted = [f"{k} {','.join(f'{255 * x:g}' for x in v)}" for k, v in flags.items() if v]
     return [
-        "Warning: --mean and --std look like those for pixels from 0 to 1, but pictures run from 0"
-        f" to 255, so the model gets values up to {255 / min(std or [1]):,.0f}."
-        f" If it takes them normalised, give {' '.join(wanted)}."
+        warning(
+            "--mean and --std look like those for pixels from 0 to 1, but pictures run from 0"
+            f" to 255, so the model gets values up to {255 / min(std or [1]):,.0f}."
+            f" If it takes them normalised, give {' '.join(wanted)}."
+        )
     ]
 
 
@@ -70,9 +74,11 @@ def _fitted(sample: Any, spec: InputSpec) -> Any:
     return np.asarray(sample[spec.name], spec.dtype)
 
 
-def checked_samples(samples: Sequence[Sample], graph: ir.Graph, options: Options) -> list[Sample]:
+def checked_samples(
+    samples: Sequence[Sample], graph: ir.Graph, options: InputOptions
+) -> list[Sample]:
     """The first few of the user's samples, as the model takes them."""
-    by_input = normalizations(input_specs(graph), options.mean or (), options.std or ())
+    by_input = normalizations(input_specs(graph), options.mean, options.std)
     return [normalize(sample, by_input) for sample in samples[:CHECKED_SAMPLES]]
 
 

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import time
 
-DEFAULT_BUDGET = 600.0
-
 
 class OutOfTime(Exception):
     """The budget ended before the answer was known."""

@@ -21,6 +21,7 @@ from ..verify.runtime import CannotRun
 from ..verify.tally import difference
 from .baseline import Baseline, checked_samples, original_of, user_data
 from .options import Options
+from .reading import open_model
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,9 @@ def compare(first: ModelLike, second: ModelLike, **options: Any) -> Comparison:
         folders = [scratch / name for name in "ab"]
         for folder in folders:
             folder.mkdir()
-        sources = [settings.open(model, folder) for model, folder in zip((first, second), folders)]
+        sources = [
+            open_model(model, settings, folder) for model, folder in zip((first, second), folders)
+        ]
         old, new = _load_alike(*sources)
         if mismatch := _interface_mismatch(old.graph, new.graph):
             return Comparison("refuted", None, 0.0, mismatch)

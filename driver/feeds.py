@@ -13,7 +13,8 @@ from ..irgraph.query import is_random
 from ..verify.inputs import Sample
 from ..verify.runtime import CannotRun
 from .chain import Part, reaching
-from .run import Run
+from .fitted import Fitted
+from .job import Job
 
 
 @dataclass(frozen=True)
@@ -29,10 +30,10 @@ class Feeds:
         return mapped(self.raw, lambda sample: normalize(sample, self.by_input))
 
 
-def feeds_of(run: Run, part: Part) -> Feeds:
+def feeds_of(job: Job, fitted: Fitted, part: Part) -> Feeds:
     """The user's samples as they reach `part`. Without any, only a later part gets made-up ones."""
-    job, calibrates = run.job, run.precision in INTEGERS
-    earlier = run.parts[: run.parts.index(part)]
+    calibrates = fitted.precision in INTEGERS
+    earlier = fitted.parts[: fitted.parts.index(part)]
     if not earlier and job.by_input.keys() <= {value.name for value in part.model.graph.inputs}:
         return Feeds(mapped(job.samples, part.inputs), job.by_input)
 
@@ -47,7 +48,7 @@ def feeds_of(run: Run, part: Part) -> Feeds:
 
     def feed(sample: Sample) -> Sample:
         try:
-            return reaching(part, run.parts, sample)
+            return reaching(part, fitted.parts, sample)
         except CannotRun as error:
             raise InputError(f"The host's part fails on a sample: {error}. Check --data.") from None
 

@@ -2,33 +2,43 @@
 
 from __future__ import annotations
 
+import gc
 import os
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from copy import copy
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import onnx_ir as ir
 
 from ..errors import CheckError
+from ..files import scratch_folder
 from ..frontend.normalization import normalizations
 from ..frontend.source import ModelLike, Source
 from ..irgraph.names import origin
 from ..irgraph.regions import Region
+from ..passes.simplify import NARROW_FLOAT64
 from ..passes.simplify.precision import require_no_float64
 from ..quantize.dequantize import per_channel_scales
 from ..quantize.ranges import Ranges, attach_ranges
-from ..report.data import PassReport, Report, Rewrite, WholeCheck
+from ..report.data import PassReport, Rewrite, WholeCheck
+from ..report.record import warning
+from ..report.stored import Report
 from ..rewrite.ledger import outline
 from ..rewrite.loop import Rewriter, Stop
 from ..rewrite.rule import Pass, Rule, Stage
 from ..verify.models import Runnable
+from ..verify.probes import Trace
 from .baseline import Baseline, checked_samples, input_specs, original_of, user_data
-from .options import Options
+from .options import RewriteOptions
 from .plan import SIMPLIFIER, Plan
-from .stages import is_quantised, rewrite, wanted_opset
-from .timing import times_of
+from .reading import open_model
+from .steps.stages import is_quantised, rewrite, wanted_opset
+from .steps.timing import times_of
 
+_OBJECTS_PER_COLLECTION = 50_000
 Observer = Callable[[Pass, Rule, Region, Region], None]
 
 
@@ -44,10 +54,10 @@ class Draft:
 class Job:
     """Holds the original's results, so that every rewriting of it is judged against the same."""
 
-    def __init__(self, model: ModelLike, options: Options, scratch: Path) -> None:
+    def __init__(self, model: ModelLike, options: RewriteOptions, scratch: Path) -> None:
         self.options, self.scratch = options, scratch
         options.progress("Reading the model", None)
-        self.source = options.open(model, scratch)
+        self.source = open_model(model, options, scratch)
         self._spare: ir.Model | None = self.source.load()
         graph = self._spare.graph
         self.name = Path(model).name if isinstance(model, str | Path) else graph.name or "model"
@@ -58,7 +68,7 @@ class Job:
         self.samples = data.samples  # Before mean and std.
         self.sample_files = data.sources
         self.notes += data.notes
-        self.by_input = normalizations(input_specs(graph), options.mean or (), options.std or ())
+        self.by_input = normalizations(input_specs(graph), options.mean, options.std)
         self.original = original_of(self.source, graph)
         options.progress("Running the original", None)
         real = checked_samples(self.samples, graph, options)
@@ -66,6 +76,7 @@ class Job:
         self._start = self.source  # What the rules begin from.
         self.ranges: Ranges = {}  # The trained ones, by the tensors' names at the start.
         self.whole_passes: list[PassReport] = []
+        self.doubt = ""  # Why a step that is not exact could be neither passed nor refused.
         given = [Path(model)] if isinstance(model, str | os.PathLike) else []
         # No output may replace these.
         self.inputs = [*given, *self.source.weight_files, *data.files, *map(Path, options.plugins)]
@@ -76,29 +87,44 @@ class Job:
         attach_ranges(model.graph, self.ranges)
         return model
 
-    def start_from(self, file: Path) -> None:
-        """Have the rules begin from this file, which a step made of the model."""
-        self._start, self._spare = Source(file, bounds=self.options.bounds), None
+    def starting_from(self, file: Path) -> Job:
+        """The job, with the rules beginning from a file that a step made of the model."""
+        job = copy(self)
+        job._start, job._spare = Source(file, bounds=self.source.bounds), None
+        return job
 
-    def renew_baseline(self) -> None:
-        """Judge rewrites against what the rules now begin from, in place of the original."""
-        self._spare = self._start.load()
-        graph, real = self._spare.graph, self.baseline.samples if self.baseline.is_real else []
-        self.baseline = Baseline.of(original_of(self._start, graph), graph, real)
+    def with_own_baseline(self, ranges: Ranges) -> Job:
+        """The job, judging rewrites against what they now begin from, in place of the original."""
+        job = copy(self)
+        job.ranges, job._spare = ranges, self._start.load()
+        graph, real = job._spare.graph, self.baseline.samples if self.baseline.is_real else []
+        job.baseline = Baseline.of(original_of(self._start, graph), graph, real)
+        return job
 
-    def _rewriter(self, model: ir.Model, plan: Plan, observer: Observer | None) -> Rewriter:
-        graph, options = model.graph, self.options
-        opset, trace = wanted_opset(model, plan), self.baseline.trace(graph)
+    def noting(self, *notes: str, passes: Sequence[PassReport] = (), doubt: str = "") -> Job:
+        """The job, with more to report."""
+        job = copy(self)
+        job.notes, job.whole_passes = [*self.notes, *notes], [*self.whole_passes, *passes]
+        job.doubt = doubt or self.doubt
+        return job
+
+    def rewriter(
+        self, model: ir.Model, plan: Plan, trace: Trace, observer: Observer | None = None
+    ) -> Rewriter:
+        """The loop for this model, which may be a part of the job's."""
         return Rewriter(
-            graph,
+            model.graph,
             plan.timed_target,
-            opset,
+            wanted_opset(model, plan),
             trace,
-            options.bounds,
-            options.progress,
+            self.source.bounds,
+            self.options.progress,
             observer=observer,
             require_progress=require_no_float64,
         )
+
+    def _rewriter(self, model: ir.Model, plan: Plan, observer: Observer | None) -> Rewriter:
+        return self.rewriter(model, plan, self.baseline.trace(model.graph), observer)
 
     def rewrite(self, plan: Plan, observer: Observer | None = None) -> Draft:
         """Rewrite a fresh copy of the model, checking each step."""
@@ -109,7 +135,7 @@ class Job:
         rewriter = self._rewriter(model, plan, observer)
         problems = rewrite(model, plan, rewriter)
         passes = [*self.whole_passes, *rewriter.ledger.passes()]
-        remarks = {**plan.target.remarks, "narrow-float64": _NARROWED}
+        remarks = {**plan.target.remarks, NARROW_FLOAT64.name: _NARROWED}
         notes += [remarks[each.name] for each in passes if each.kept and each.name in remarks]
         notes += rewriter.ledger.notes[:5]
         unchecked = WholeCheck("unverified", None, self.baseline.tolerance, 0, False, "not run")
@@ -127,7 +153,7 @@ class Job:
             report.times = times_of([model.graph], plan.timed_target, rewriter.ledger.first_times)
         return Draft(model, plan, report)
 
-    def check(self, report: Report, plan: Plan, result: Runnable) -> None:
+    def check(self, report: Report, plan: Plan, result: Runnable) -> WholeCheck:
         """Compare the saved result with the original, whole. Raises CheckError if they differ."""
         self.options.progress("Comparing the result with the original", None)
         found = self.baseline.compare(result)
@@ -148,7 +174,7 @@ class Job:
                 f"The result differs from the original{size} ({found.detail})."
                 f" {self._blame(report, plan, references)} Nothing was written."
             )
-        report.check = found
+        return replace(found, verdict="unverified", detail=self.doubt) if self.doubt else found
 
     def _guesses(self, report: Report) -> list[Rewrite]:
         """The rewrites of nodes that were only stood in for, which nothing can judge."""
@@ -200,14 +226,26 @@ class Job:
         return f"It starts in the pass {owner.name} (rule {rule.name}): try --skip {owner.name}."
 
 
+@contextmanager
+def started(model: ModelLike, options: RewriteOptions) -> Iterator[Job]:
+    """The job, whose model has been read, and run on the samples."""
+    with ExitStack() as stack:
+        # A graph is many small objects that live long, which the collector would keep rereading.
+        usual = gc.get_threshold()
+        if 0 < usual[0] < _OBJECTS_PER_COLLECTION:
+            stack.callback(gc.set_threshold, *usual)
+            gc.set_threshold(_OBJECTS_PER_COLLECTION)
+        yield Job(model, options, stack.enter_context(scratch_folder()))
+
+
 _NARROWED = (
     "--float32 narrowed float64 arithmetic, which is not exact. Inputs and outputs keep their type."
 )
 
 
 def _per_channel_note(names: list[str], plan: Plan) -> str:
-    return (
-        f"Warning: {len(names)} tensors, such as {names[0]}, have per-channel scales, and"
+    return warning(
+        f"{len(names)} tensors, such as {names[0]}, have per-channel scales, and"
         f" {plan.target.name} has one scale for a tensor. Expect to lose accuracy, or train with"
         " per-tensor scales."
     )

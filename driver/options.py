@@ -1,176 +1,294 @@
-"""Everything that a caller can ask of a run. The command line's flags map onto it one to one."""
+"""Everything that a caller can ask of a run. Nothing slow is imported, since --help reads this."""
 
 from __future__ import annotations
 
-import math
 import os
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields, replace
-from pathlib import Path
-from typing import Any
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import TYPE_CHECKING, Any
 
-from ..codegen.request import DEFAULT_TIMEOUT
-from ..errors import InputError
-from ..frontend.arguments import parse_input_shape
-from ..frontend.images import Preparation
-from ..frontend.interface import GivenShapes
-from ..frontend.normalization import check_statistics
-from ..frontend.pytorch import TorchOptions
-from ..frontend.source import ModelLike, Source, as_onnx
-from ..rewrite.bounds import Bounds
+from ..frontend.arguments import parse_input_shape, parse_input_value, parse_numbers
+from ..frontend.texts import parse_limit, parse_names, parse_vendor_option
 from ..rewrite.progress import Progress, silent
-from ..rewrite.rule import Pass, Rule
-from ..verify.recognise import require_task
-from ..verify.tasks import Scorer
-from .budget import DEFAULT_BUDGET
+from .rows import Checked, Group, option
 
-
-class _Default(float):
-    """A number that the caller did not give, which can be told from an equal one that they did."""
-
+if TYPE_CHECKING:
+    from ..rewrite.rule import Pass, Rule
+    from ..verify.tasks import Scorer
 
 PathLike = str | os.PathLike[str]
-DEFAULT_MIN_COSINE = _Default(0.9)  # TPU-MLIR's own default for INT8.
 OWN_CALIBRATION = "npuopt"
-BOUND_NAMES = tuple(each.name for each in fields(Bounds))
+DEFAULT_TIMEOUT = 1800.0
+_ANY_SIZE, _ANY_TIME = (0, sys.float_info.max), (sys.float_info.min, float("inf"))
+
+INPUTS = Group("inputs and outputs", "inputs.md")
+PYTORCH = Group("PyTorch checkpoints", "inputs.md")
+REWRITING = Group("rewriting", "passes.md")
+HOST = Group("what does not suit the NPU", "when-it-does-not-fit.md")
+INT8 = Group("INT8 and accuracy", "int8.md")
+COMPILING = Group("compiling", "compiling.md")
+GROUPS = (INPUTS, REWRITING, HOST, PYTORCH, INT8, COMPILING)
+
+
+def _each(parse: Callable[[str], tuple[str, Any]]) -> Callable[[Iterable[str]], dict[str, Any]]:
+    return lambda texts: dict(map(parse, texts))
+
+
+def _shapes(texts: list[str]) -> list[str]:
+    """A typing mistake is reported before any slow import."""
+    for text in texts:
+        parse_input_shape(text)
+    return texts
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options:
-    """The keywords of `optimize` and `check`."""
+class InputOptions(Checked):
+    """How to read a model and its samples."""
 
-    input_shapes: Mapping[str, Sequence[int]] | Sequence[Any] = ()
-    input_values: Mapping[str, Any] = field(default_factory=dict)
-    outputs: Sequence[str] = ()
-    data: PathLike | Sequence[PathLike] | Sequence[Mapping[str, Any]] | None = None
-    mean: Sequence[float] = ()
-    std: Sequence[float] = ()
-    channel_order: str = "rgb"
-    resize: str | None = None  # How pictures get the input's size. None stretches them.
-    skip: Sequence[str] = ()
-    enable: Sequence[str] = ()
-    simplify: bool = False
-    limits: Mapping[str, int | None] = field(default_factory=dict)
-    plugins: Sequence[PathLike] = ()
-    rules: Sequence[Rule | Pass] = ()
-    float32: bool = False
-    dequantize: bool = False
-    split_host: bool = False
-    max_host_share: float = 20  # The percentage of the multiply-adds that a split may move.
-    tune: bool = False
-    budget: float = DEFAULT_BUDGET  # Seconds of compiling, for `tune` or for `reduce`.
-    trust_pickle: bool = False
-    source: PathLike | None = None
-    factory: str | None = None
+    input_shapes: Mapping[str, Sequence[int]] | Sequence[Any] = option(
+        (),
+        INPUTS,
+        "[NAME:]1,3,224,224",
+        help="fix a shape; an open batch alone is 1",
+        spelling="--input-shape",
+        many=True,
+        read=_shapes,
+    )
+    input_values: Mapping[str, Any] = option(
+        {},
+        INPUTS,
+        "NAME:VALUE",
+        help="bind an input to a constant",
+        spelling="--input-value",
+        many=True,
+        read=_each(parse_input_value),
+    )
+    outputs: Sequence[str] = option(
+        (), INPUTS, "A,B", help="cut the graph at these tensors", many=True, read=parse_names
+    )
+    data: PathLike | Sequence[PathLike] | Sequence[Mapping[str, Any]] | None = option(
+        None, INPUTS, "PATH", help="samples: .npz, .npy, images, a folder or a list", many=True
+    )
+    mean: Sequence[float] = option(
+        (), INPUTS, "R,G,B", help="samples become (x - mean) / std", read=parse_numbers
+    )
+    std: Sequence[float] = option(
+        (),
+        INPUTS,
+        "R,G,B",
+        help="in the model's channel order; images are 0-255",
+        read=parse_numbers,
+    )
+    channel_order: str = option("rgb", INPUTS, "rgb|bgr", help="what the model takes")
+    resize: str | None = option(
+        None, INPUTS, "HOW", help="for images: stretch (the default), letterbox or crop"
+    )
+    limits: Mapping[str, int | None] = option(
+        {},
+        REWRITING,
+        "NAME=VALUE",
+        help="change a limit, or drop it with =off",
+        spelling="--limit",
+        many=True,
+        read=_each(parse_limit),
+    )
+    trust_pickle: bool = option(False, PYTORCH, "", help="let the file run the code that it holds")
+    source: PathLike | None = option(
+        None, PYTORCH, "DIR", help="the folder with the model's Python code"
+    )
+    factory: str | None = option(
+        None, PYTORCH, "MODULE:CALLABLE", help="builds the model for a file of weights"
+    )
     progress: Progress = silent
     command: str = ""  # The user's command line, for a refusal to repeat with more flags.
 
-    def __post_init__(self) -> None:
-        for name in ("outputs", "skip", "enable", "plugins", "input_shapes"):
-            if isinstance(value := getattr(self, name), str | os.PathLike):
-                object.__setattr__(self, name, [value])
-            elif value is None:
-                object.__setattr__(self, name, ())
-        check_statistics(self.mean or (), self.std or ())
-        _ = self.preparation  # It refuses what it does not know.
-        if not 0 <= self.max_host_share <= 100:
-            raise InputError("--max-host-share is a percentage, from 0 to 100.")
-        if not self.budget > 0:
-            raise InputError("--budget must be above 0 seconds.")
 
-    @property
-    def shapes(self) -> GivenShapes:
-        """`input_shapes` as pairs: it may be a mapping, one shape, or a list of shapes or texts."""
-        given = self.input_shapes
-        try:
-            if isinstance(given, Mapping):
-                return [(name, tuple(map(int, sizes))) for name, sizes in given.items()]
-            if len(given) and not isinstance(given[0], Sequence):
-                given = [given]
-            return [
-                parse_input_shape(item) if isinstance(item, str) else (None, tuple(map(int, item)))
-                for item in given
-            ]
-        except (TypeError, ValueError):
-            raise InputError("input_shapes takes whole numbers: {'x': [1, 3, 224, 224]}.") from None
+@dataclass(frozen=True, kw_only=True)
+class RewriteOptions(InputOptions):
+    """And which rules to run on it."""
 
-    @property
-    def preparation(self) -> Preparation:
-        """How pictures become inputs."""
-        return Preparation(self.channel_order.lower(), (self.resize or "stretch").lower())
-
-    @property
-    def bounds(self) -> Bounds:
-        """npuopt's own limits, with those of `limits` in place."""
-        given = {name: value for name, value in self.limits.items() if name in BOUND_NAMES}
-        return Bounds(**{name: 2**62 if value is None else value for name, value in given.items()})
-
-    def open(self, model: ModelLike, scratch: Path) -> Source:
-        """The model as these options prepare it."""
-        folder = None if self.source is None else Path(self.source)
-        torch = TorchOptions(self.shapes, self.trust_pickle, folder, self.factory, self.command)
-        file, notes = as_onnx(model, torch, scratch)
-        return Source(file, self.shapes, self.input_values or {}, self.outputs, self.bounds, notes)
-
-
-@dataclass(frozen=True)
-class CompileOptions:
-    """How to compile. The compiled file computes (x - mean) / std itself, on every chip."""
-
-    quantize: str | None = None  # One of the chip's precisions. None is its default.
-    mean: Sequence[float] = ()  # One number, or one for each channel in the model's order.
-    std: Sequence[float] = ()
-    channel_order: str = "rgb"  # The order that the model takes. Nothing swaps it later.
-    min_cosine: float = DEFAULT_MIN_COSINE  # If given, it alone judges an INT8 build's outputs.
-    timeout: float = DEFAULT_TIMEOUT  # Seconds for the compiler, and again for the simulator.
-    simulate: bool = True
-    keep_script: bool = False  # Also write a folder that repeats the build without npuopt.
-    cores: int | None = None  # How many of the NPU's cores share one run.
-    integer_io: bool = False  # The compiled file takes and gives integers, and converts nothing.
-    vendor_options: Mapping[str, object] = field(default_factory=dict)  # Passed on as they are.
-    bundle: PathLike | None = None  # A folder to write, which runs the model on a board.
+    skip: Sequence[str] = option(
+        (), REWRITING, "PASS", help="leave out a pass or a rule", many=True, read=parse_names
+    )
+    enable: Sequence[str] = option(
+        (), REWRITING, "PASS", help="add an optional pass", many=True, read=parse_names
+    )
+    simplify: bool = option(
+        False, REWRITING, "", help="run onnx-simplifier first, and check its result"
+    )
+    plugins: Sequence[PathLike] = option(
+        (),
+        REWRITING,
+        "FILE.py|MODULE",
+        help="load your own rules, targets and backends",
+        spelling="--plugin",
+        many=True,
+    )
+    rules: Sequence[Rule | Pass] = ()
+    float32: bool = option(False, REWRITING, "", help="narrow a float64 model (not exact)")
+    dequantize: bool = option(
+        False, REWRITING, "", help="make floats and ranges of a quantised model (not exact)"
+    )
+    max_host_share: float = option(
+        20,
+        HOST,
+        "PERCENT",
+        help="the share of the multiply-adds that may move",
+        read=float,
+        within=(0, 100),
+        needs="split_host",
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
-class QuantizeOptions:
-    """How to make an INT8 model from the samples in `data`, and how to judge it."""
+class FitOptions(RewriteOptions):
+    """And what may be done where the rules are not enough."""
 
-    calibration: str = OWN_CALIBRATION  # Or "vendor", or the name of one of the vendor's methods.
-    ranges: PathLike | None = None  # A range table to obey.
-    task: str | Scorer | None = None  # None tells it from the outputs.
-    labels: PathLike | Sequence[int] | None = None  # Each sample's class.
-    max_loss: float | None = None  # In points. None is the task's own limit, as for the next.
-    min_db: float | None = None
-    max_slowdown: float = 15  # The percentage of time that layers in floats may add.
-
-    def __post_init__(self) -> None:
-        require_task(self.task)
-        for name in ("max_loss", "min_db", "max_slowdown"):
-            if not 0 <= (getattr(self, name) or 0) < math.inf:
-                raise InputError(f"--{name.replace('_', '-')} takes a number from 0 up.")
+    split_host: bool = option(False, HOST, "", help="move it to OUT.pre.onnx and OUT.post.onnx")
+    budget: float = option(
+        600,
+        COMPILING,
+        "SECONDS",
+        help="the time for --tune, or for reduce",
+        read=float,
+        within=_ANY_TIME,
+        needs="tune",
+    )
 
 
-def judges_by_cosine(compiling: CompileOptions | None) -> bool:
-    """Whether the caller gave `min_cosine`."""
-    return compiling is not None and not isinstance(compiling.min_cosine, _Default)
+@dataclass(frozen=True)
+class CompileOptions(Checked):
+    """How to compile. The compiled file computes (x - mean) / std itself, on every chip."""
+
+    quantize: str | None = option(
+        None, COMPILING, "MODE", help="int8 or int16 (they need --data), or a float type"
+    )
+    _: KW_ONLY
+    min_cosine: float | None = option(
+        None,
+        COMPILING,
+        "X",
+        help="judge INT8 by this cosine alone",
+        read=float,
+        within=(-1, 1),
+        needs="compile",
+    )
+    timeout: float = option(
+        DEFAULT_TIMEOUT,
+        COMPILING,
+        "SECONDS",
+        help="for the compiler, and again for the simulator",
+        read=float,
+        within=_ANY_TIME,
+        needs="compile",
+    )
+    simulate: bool = option(
+        True,
+        COMPILING,
+        "",
+        help="compile without checking the result",
+        spelling="--no-simulate",
+        needs="compile",
+    )
+    keep_script: bool = option(
+        False, COMPILING, "", help="leave a folder that repeats the build", needs="compile"
+    )
+    cores: int | None = option(
+        None,
+        COMPILING,
+        "N",
+        help="how many of the NPU's cores share one run",
+        read=int,
+        needs="compile",
+    )
+    integer_io: bool = option(
+        False, COMPILING, "", help="the compiled file takes and gives integers", needs="compile"
+    )
+    vendor_options: Mapping[str, object] = option(
+        {},
+        COMPILING,
+        "NAME=VALUE",
+        help="pass an option to the vendor's compiler",
+        spelling="--vendor-option",
+        many=True,
+        read=_each(parse_vendor_option),
+        needs="compile",
+    )
+    bundle: PathLike | None = option(
+        None, COMPILING, "DIR", help="compile, and write a folder that runs it on the board"
+    )
 
 
-def require_sound(compiling: CompileOptions) -> None:
-    """Raise InputError for a setting that suits no model and no chip."""
-    if not -1 <= compiling.min_cosine <= 1:
-        raise InputError(f"--min-cosine runs from -1 to 1, and {compiling.min_cosine:g} does not.")
-    if not compiling.timeout > 0:
-        raise InputError("A time limit must be above 0 seconds.")
+@dataclass(frozen=True, kw_only=True)
+class QuantizeOptions(Checked):
+    """How to make an INT8 model from the samples in `data`, and how to judge what is built."""
+
+    calibration: str = option(
+        OWN_CALIBRATION, INT8, "WHO", help="npuopt, vendor, or a vendor's method", needs="quantize"
+    )
+    ranges: PathLike | None = option(
+        None,
+        INT8,
+        "FILE",
+        help="obey this range table, such as an edited OUT.ranges.json",
+        needs="quantize",
+    )
+    task: str | Scorer | None = option(
+        None,
+        INT8,
+        "NAME",
+        help="classes, boxes, pixels, pictures, embeddings or signal",
+        needs="quantize",
+    )
+    labels: PathLike | Sequence[int] | None = option(
+        None,
+        INT8,
+        "FILE",
+        help="each sample's class: lines of [FILE NAME] NUMBER",
+        needs="quantize",
+    )
+    max_loss: float | None = option(
+        None,
+        INT8,
+        "POINTS",
+        help="the most that the task's measure may fall",
+        read=float,
+        within=_ANY_SIZE,
+        needs="quantize",
+    )
+    min_db: float | None = option(
+        None,
+        INT8,
+        "DB",
+        help="the least PSNR of pictures",
+        read=float,
+        within=_ANY_SIZE,
+        needs="quantize",
+    )
+    max_slowdown: float = option(
+        15,
+        INT8,
+        "PERCENT",
+        help="the time that layers in floats may add",
+        read=float,
+        within=_ANY_SIZE,
+        needs="quantize",
+    )
+
+    @property
+    def steers(self) -> bool:
+        """Whether it asks for something that only npuopt's own quantiser can do."""
+        return self.ranges is not None or self.max_slowdown != QuantizeOptions.max_slowdown
 
 
-def with_one_normalization(options: Options, compiling: CompileOptions) -> Options:
-    """The check and the compiled file must mean the same by a sample, whichever was told how."""
-    shared: dict[str, Any] = {}
-    for name, default in (("mean", ()), ("std", ()), ("channel_order", ("r", "g", "b"))):
-        given = {tuple(value): value for x in (options, compiling) if (value := getattr(x, name))}
-        given.pop(default, None)
-        if len(given) > 1:
-            raise InputError(f"optimize and CompileOptions differ on {name}. Give it once.")
-        if given:
-            shared[name] = given.popitem()[1]
-    return replace(options, **shared)
+@dataclass(frozen=True, kw_only=True)
+class Options(FitOptions):
+    """The keywords of `optimize`."""
+
+    tune: bool = option(
+        False, COMPILING, "", help="let the compiler choose among the optional passes"
+    )
+    output: PathLike | None = None
+    compile: CompileOptions | None = None
+    quantize: QuantizeOptions | None = None

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
-from dataclasses import dataclass, field, fields
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import onnx
 
@@ -17,27 +15,24 @@ from ..files import publish, require_writable, staging
 from ..frontend.source import ModelLike
 from ..irgraph.store import to_proto
 from ..quantize.ranges import Ranges, collect_ranges
-from ..report.data import Report
-from ..rewrite.progress import silent
-from ..rewrite.rule import Pass, Rule
+from ..report.stored import Report
 from ..rewrite.target import Target
-from .budget import DEFAULT_BUDGET
-from .bundling import settle_bundle
 from .chain import MAIN, Part
-from .compiling import settle_precision
-from .options import (
-    CompileOptions,
-    Options,
-    PathLike,
-    QuantizeOptions,
-    require_sound,
-    with_one_normalization,
-)
+from .job import Job, started
+from .options import Options, PathLike
 from .plan import make_plan
-from .quantizing import settle_quantizing
-from .run import started
-from .saving import remove_stale_parts, save_parts
-from .steps import STEPS
+from .rows import taking
+from .settings import Settings, resolve
+from .steps.accuracy import measure_accuracy
+from .steps.bundling import write_bundle
+from .steps.compiling import Compiled, compile_parts
+from .steps.fitting import fit, prepare
+from .steps.overflow import fit_into_fp16
+from .steps.publishing import Drafts, drafts_for, publish_drafts, remove_stale_parts
+from .steps.quantizing import Scaled, quantize_parts
+from .steps.saving import save_and_compare, save_parts
+from .steps.tuning import tune
+from .verdict import judge
 
 
 @dataclass
@@ -89,66 +84,50 @@ class Result:
         return files
 
 
-def optimize(
-    model: ModelLike,
-    target: str | Target,
-    *,
-    output: PathLike | None = None,
-    compile: CompileOptions | None = None,
-    quantize: QuantizeOptions | None = None,
-    input_shapes: Mapping[str, Sequence[int]] | Sequence[Any] | None = None,
-    input_values: Mapping[str, Any] | None = None,
-    outputs: Sequence[str] = (),
-    data: PathLike | Sequence[PathLike] | Sequence[Mapping[str, Any]] | None = None,
-    mean: Sequence[float] = (),
-    std: Sequence[float] = (),
-    channel_order: str = "rgb",
-    resize: str | None = None,
-    skip: Sequence[str] = (),
-    enable: Sequence[str] = (),
-    simplify: bool = False,
-    limits: Mapping[str, int | None] | None = None,
-    plugins: Sequence[PathLike] = (),
-    rules: Sequence[Rule | Pass] = (),
-    float32: bool = False,
-    dequantize: bool = False,
-    split_host: bool = False,
-    max_host_share: float = 20,
-    tune: bool = False,
-    budget: float = DEFAULT_BUDGET,
-    trust_pickle: bool = False,
-    source: PathLike | None = None,
-    factory: str | None = None,
-    progress: Callable[[str, float | None], None] = silent,
-    command: str = "",
-) -> Result:
+@dataclass(frozen=True)
+class _Optimize(Options):
+    model: ModelLike
+    target: str | Target
+
+
+@taking(_Optimize)
+def optimize(options: _Optimize) -> Result:
     """Rewrite a model for a target, check it, and write it to `output` if that is given.
 
     `model` is a path or an `onnx.ModelProto`, which is never changed. The other keywords are
     the command line's flags: see docs/library.md. Raises InputError for a bad call or file, and
     CheckError if the results differ or the rules loop.
     """
-    given, names = locals(), [each.name for each in fields(Options)]
-    options = Options(**{name: given[name] for name in names if given[name] is not None})
-    path = None if output is None else Path(output)
-    if path is not None:
-        require_writable(path, keep=[Path(model)] if isinstance(model, str | os.PathLike) else [])
-    if compile is not None:
-        if path is None:
-            raise InputError("Compiling writes files, so it needs `output`.")
-        require_sound(compile)
-        options = with_one_normalization(options, compile)
-    with (
-        started(model, make_plan(target, options), options) as run,
-        staging(path) if path else nullcontext() as drafts,
-    ):
-        if path and drafts:
-            run.output, run.draft_path, run.compiling = path, drafts / path.name, compile
-            require_writable(path, keep=run.job.inputs)
-        settle_precision(run)
-        settle_quantizing(run, quantize)
-        settle_bundle(run)
-        run.take(STEPS)
-    made = run.quantized.get(run.main)
-    ranges = made.table.ranges if made and not dequantize else collect_ranges(run.main.model.graph)
-    return Result(run.report, [*run.parts, *run.spare], ranges, made.model if made else None)
+    model, plan = options.model, make_plan(options.target, options)
+    if options.output is not None:
+        given = [Path(model)] if isinstance(model, str | os.PathLike) else []
+        require_writable(Path(options.output), keep=given)
+    elif options.compile is not None:
+        raise InputError("Compiling writes files, so it needs `output`.")
+    with started(model, options) as job:
+        asked = resolve(options, plan, job)
+        with drafts_for(job, asked) as drafts:
+            return _run(prepare(job), asked, drafts)
+
+
+def _run(job: Job, asked: Settings, drafts: Drafts) -> Result:
+    splits = asked.options.split_host
+    fitted = fit(job, asked.plan, asked.precision, splits=splits, quantizes=asked.quantizes)
+    if asked.options.tune:
+        fitted = tune(job, fitted, asked)
+    fitted = save_and_compare(job, fit_into_fp16(job, fitted), drafts.model)
+    scaled = quantize_parts(job, fitted, asked) if asked.quantizes else Scaled()
+    accuracy = measure_accuracy(job, fitted, scaled, asked)
+    compiled = compile_parts(job, fitted, scaled, asked) if asked.build else Compiled()
+    report = judge(fitted, scaled, accuracy, compiled)
+    if drafts.bundle:
+        notes = write_bundle(job, fitted, compiled, asked, drafts.bundle)
+        report = replace(report, notes=[*report.notes, *notes])
+    if asked.output:
+        report = publish_drafts(job, asked, drafts, (fitted, scaled, compiled), report)
+    made = scaled.made.get(fitted.main)
+    is_trained = job.options.dequantize
+    ranges = (
+        made.table.ranges if made and not is_trained else collect_ranges(fitted.main.model.graph)
+    )
+    return Result(report, [*fitted.parts, *fitted.spare], ranges, made.model if made else None)

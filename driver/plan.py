@@ -14,8 +14,9 @@ from ..rewrite.constraint import DEFINED
 from ..rewrite.rule import Pass
 from ..rewrite.target import CPU_OPERATOR, OPERATOR, Target
 from ..targets import get_backend, get_target
-from .options import BOUND_NAMES, Options
+from .options import RewriteOptions
 from .plugins import load_extensions
+from .reading import BOUND_NAMES
 
 SIMPLIFIER = "onnx-simplifier"
 
@@ -41,25 +42,29 @@ class Plan:
         return get_backend(self.target.toolchain, self.backends)
 
 
-def _key(name: str) -> str:
+def spelled(name: str) -> str:
+    """A pass's or a rule's name, however it was typed."""
     return name.strip().lower().replace("_", "-")
 
 
-def make_plan(target: str | Target, options: Options) -> Plan:
+def make_plan(target: str | Target, options: RewriteOptions) -> Plan:
     """Resolve every name that the user gave, or say which is wrong."""
     extensions = load_extensions(options.plugins, options.rules)
     limits = {name: value for name, value in options.limits.items() if name not in BOUND_NAMES}
     chosen = get_target(target, extensions.targets).with_limits(limits)
 
     known = (*extensions.passes, *PASSES)
-    pass_names = [_key(each.name) for each in known]
-    rule_names = [_key(rule.name) for each in known for rule in each.rules]
-    skip, enable = {_key(name) for name in options.skip}, {_key(name) for name in options.enable}
+    pass_names = [spelled(each.name) for each in known]
+    rule_names = [spelled(rule.name) for each in known for rule in each.rules]
+    skip, enable = (
+        {spelled(name) for name in options.skip},
+        {spelled(name) for name in options.enable},
+    )
     for name in sorted(skip - {SIMPLIFIER, *pass_names, *rule_names} | enable - set(pass_names)):
         raise unknown_name("pass", name, pass_names, "npuopt passes")
     for name in sorted(skip & enable):
         raise InputError(f"The pass {name} is both skipped and enabled. Choose one.")
-    preferred = set(map(_key, chosen.preferences))
+    preferred = set(map(spelled, chosen.preferences))
     for name in sorted(preferred - set(pass_names)):
         raise unknown_name(f"pass, for {chosen.name} to prefer, called", name, pass_names)
     mendable = {*DEFINED, OPERATOR, CPU_OPERATOR}
@@ -68,10 +73,10 @@ def make_plan(target: str | Target, options: Options) -> Plan:
             raise unknown_name(f"limit, for {rule.name} to mend, called", name, sorted(mendable))
     enable |= {NARROW_FLOAT64.name} if options.float32 else set()
     passes = tuple(
-        replace(each, rules=[rule for rule in each.rules if _key(rule.name) not in skip])
+        replace(each, rules=[rule for rule in each.rules if spelled(rule.name) not in skip])
         for each in known
-        if _key(each.name) not in skip
+        if spelled(each.name) not in skip
         and each is not opset.PASS
-        and (not each.optional or _key(each.name) in preferred | enable)
+        and (not each.optional or spelled(each.name) in preferred | enable)
     )
     return Plan(chosen, passes, opset.PASS.name not in skip, tuple(extensions.backends))

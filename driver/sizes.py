@@ -17,18 +17,20 @@ from ..codegen.earlier import publish_folder
 from ..errors import InputError
 from ..files import scratch_folder, staging
 from ..frontend.source import ModelLike
+from ..report.record import warning
 from ..rewrite.target import Target
-from .bundling import size_name
-from .options import CompileOptions, Options, PathLike
+from .options import CompileOptions, PathLike, RewriteOptions
 from .pipeline import Result, optimize
 from .plan import make_plan
+from .reading import shapes_of
+from .steps.bundling import size_name
 
 Shapes = Mapping[str, Sequence[int]] | Sequence[Any]
 
 
 def sized(path: Path, shapes: Shapes) -> Path:
     """For m.onnx, the file of one size is such as m.1x3x640x640.onnx."""
-    name = size_name([shape for _, shape in Options(input_shapes=shapes).shapes])
+    name = size_name([shape for _, shape in shapes_of(shapes)])
     return path.with_name(f"{path.stem}.{name}{path.suffix}")
 
 
@@ -53,7 +55,7 @@ def optimize_sizes(
         raise InputError("One size is given twice. Leave one out.")
     folder = Path(compile.bundle).resolve() if compile and compile.bundle is not None else None
     if folder:
-        backend = make_plan(target, Options(plugins=options.get("plugins", ()))).backend
+        backend = make_plan(target, RewriteOptions(plugins=options.get("plugins", ()))).backend
         given = [Path(model)] if isinstance(model, str | os.PathLike) else []
         require_room(folder, backend, [*paths, *given])
     with scratch_folder() as scratch:
@@ -71,7 +73,7 @@ def optimize_sizes(
                 last.bundle = str(compile.bundle)
             else:
                 last.notes.append(
-                    f"Warning: not every size was compiled, so {folder} is as it was."
+                    warning(f"not every size was compiled, so {folder} is as it was.")
                 )
     return results
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from unicodedata import normalize
 
 from ..errors import InputError
+from ..report.record import warning
 from . import images
 
 _SUFFIXES = images.SUFFIXES | {".npy", ".npz"}
@@ -76,7 +77,7 @@ def _left_out(folder: Path, paths: Sequence[Path]) -> list[str]:
     note = f"Not read in {folder}: {counts}, such as {paths[0].relative_to(folder)}."
     if _UNREAD_PICTURES.isdisjoint(kinds):
         return [note]
-    return [f"Warning: {note} Convert such pictures to JPEG or PNG."]
+    return [warning(f"{note} Convert such pictures to JPEG or PNG.")]
 
 
 def _paired(folders: list[Path], notes: list[str]) -> list[Row]:

@@ -21,6 +21,7 @@ from ..irgraph.query import (
     producer,
     static_shape,
 )
+from ..report.record import warning
 from ..verify.inputs import Sample
 from ..verify.interpreter import interpret
 from ..verify.runtime import CannotRun
@@ -43,7 +44,7 @@ class Trap:
     def warning(self, cure: str) -> str:
         """A note for the report."""
         where = f"{origin(self.node)} ({self.node.op_type})"
-        return f"Warning: {where} is an INT8 trap: {self.reason}. {cure}"
+        return warning(f"{where} is an INT8 trap: {self.reason}. {cure}")
 
 
 @dataclass

@@ -1,21 +1,15 @@
-"""What a run did and found, and its JSON form."""
+"""What a run did and found."""
 
 from __future__ import annotations
 
-import importlib
-import json
 import math
-import types
-import typing
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field, is_dataclass
-from pathlib import Path
-from typing import Any
+from dataclasses import dataclass, field
 
-from ..errors import InputError
-from ..files import atomic
-
-FORMAT_VERSION = 1
+from .accuracy import Accuracy
+from .compilation import Compilation
+from .record import Record
+from .verdict import RunVerdict
 
 
 @dataclass(frozen=True)
@@ -156,9 +150,72 @@ class PredictedTime:
     source: str  # What the model of time is fitted to.
 
 
+@dataclass(frozen=True)
+class Link(Record):
+    """One model of a chain."""
+
+    name: str
+    on_npu: bool
+
+
+@dataclass(frozen=True)
+class Cause(Record):
+    """Why a node went to the host."""
+
+    node: str
+    op_type: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class HostSplit(Record):
+    """What --split-host moved and where it cut, or why it could not."""
+
+    split: bool
+    npu_share: float | None
+    summary: str
+    order: list[Link] = field(default_factory=list)
+    parts: dict[str, Outline] = field(default_factory=dict)  # All but the NPU's largest.
+    causes: list[Cause] = field(default_factory=list)
+    choices: list[str] = field(default_factory=list)  # What the user can do, if nothing was split.
+
+
+@dataclass(frozen=True)
+class TuningTrial(Record):
+    """One setting that the compiler was asked about."""
+
+    change: str
+    outcome: str
+    estimate: int | None = None
+    traffic_kb: float | None = None
+    cpu_layers: int | None = None
+    microseconds: float | None = None
+
+    @property
+    def cells(self) -> list[str]:
+        """As a row: the setting, ms, cycles, traffic, CPU layers and outcome."""
+        numbers = self.estimate, self.traffic_kb, self.cpu_layers
+        time = f"{self.microseconds / 1000:.3g}" if self.microseconds else ""
+        counts = ("" if x is None else f"{x:,.0f}" for x in numbers)
+        return [self.change, time, *counts, self.outcome]
+
+
+@dataclass(frozen=True)
+class Tuning(Record):
+    """What --tune tried, and the flags that it chose."""
+
+    ok: bool
+    finished: bool
+    summary: str
+    skip: list[str]
+    enable: list[str]
+    flags: str
+    trials: list[TuningTrial]
+
+
 @dataclass
-class Report:
-    """The record of one run. `to_json` and `Report.load` store and read it."""
+class RunRecord:
+    """What one run did and found."""
 
     model: str
     target: str
@@ -169,13 +226,15 @@ class Report:
     check: WholeCheck
     notes: list[str] = field(default_factory=list)
     files: list[str] = field(default_factory=list)
-    host: dict[str, Any] | None = None  # What --split-host moved, and where it cut.
-    tuning: dict[str, Any] | None = None  # What --tune tried, and the flags that it chose.
-    compilation: dict[str, Any] | None = None
-    other_compilations: list[dict[str, Any]] = field(default_factory=list)  # Of more NPU parts.
+    host: HostSplit | None = None
+    tuning: Tuning | None = None
+    compilation: Compilation | None = None
+    other_compilations: list[Compilation] = field(default_factory=list)  # Of more NPU parts.
     bundle: str | None = None  # The folder that --bundle wrote.
-    accuracy: dict[str, Any] | None = None  # What --quantize int8 kept.
+    accuracy: Accuracy | None = None
     times: list[PredictedTime] = field(default_factory=list)
+    verdict: RunVerdict | None = None  # None until the run has been judged, and in format 1.
+    exit_code: int = 1  # What the command line returns for this run.
 
     @property
     def rewrites(self) -> list[Rewrite]:
@@ -195,68 +254,20 @@ class Report:
     @property
     def is_split(self) -> bool:
         """Whether parts went to the host. Then `after` and `problems` are of the NPU's part."""
-        return self.host is not None and self.host["split"]
+        return self.host is not None and self.host.split
 
     @property
     def order(self) -> list[tuple[str, bool, Outline]]:
         """The models to run, in order: a name, whether the NPU runs it, and an outline."""
-        host = self.host or {"parts": {}}
-        outlines = {name: Outline(**part) for name, part in host["parts"].items()}
-        outlines["npu"] = self.after
-        usual = [{"name": x, "on_npu": x == "npu"} for x in ("pre", "npu", "post") if x in outlines]
-        return [(x["name"], x["on_npu"], outlines[x["name"]]) for x in host.get("order", usual)]
+        outlines = {**(self.host.parts if self.host else {}), "npu": self.after}
+        usual = [Link(name, name == "npu") for name in ("pre", "npu", "post") if name in outlines]
+        links = (self.host and self.host.order) or usual
+        return [(link.name, link.on_npu, outlines[link.name]) for link in links]
 
     @property
-    def compilations(self) -> list[dict[str, Any]]:
+    def compilations(self) -> list[Compilation]:
         """What --compile did with each of the NPU's parts."""
         return [self.compilation, *self.other_compilations] if self.compilation else []
-
-    @property
-    def exit_code(self) -> int:
-        """What the command line returns for this run."""
-        if any(step is not None and not step["ok"] for step in (*self.compilations, self.tuning)):
-            return 4
-        if self.accuracy and not self.accuracy["ok"]:
-            return 5
-        return 0 if self.legal and self.check.verdict == "verified" else 1
-
-    def to_json(self) -> str:
-        """The report as JSON, with its format's version first."""
-        head = {"version": FORMAT_VERSION, "legal": self.legal, "exit_code": self.exit_code}
-        body = _plain(head | asdict(self))
-        return json.dumps(body, indent=1, ensure_ascii=False, allow_nan=False) + "\n"
-
-    def to_html(self) -> str:
-        """The report as one page that needs no network."""
-        return str(importlib.import_module(".html", __package__).render(self))  # It imports this.
-
-    def save(self, path: str | Path) -> None:
-        """Write the report as JSON or HTML, by the file's name."""
-        path = Path(path)
-        require_report_name(path)
-        text = self.to_html() if path.suffix.lower() == ".html" else self.to_json()
-        with atomic(path) as staged:
-            staged.write_text(text, encoding="utf-8", errors="backslashreplace")
-
-    @classmethod
-    def load(cls, path: str | Path) -> Report:
-        """Read a JSON report of this or any earlier release."""
-        try:
-            data = json.loads(Path(path).read_bytes())
-            if data["version"] > FORMAT_VERSION:
-                raise InputError(f"{path} was written by a newer npuopt. Upgrade to read it.")
-            report: Report = _revive(cls, data)
-        except OSError as error:
-            raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
-        except (ValueError, LookupError, TypeError, AttributeError):
-            raise InputError(f"{path} is not a report. Write one with --report.") from None
-        return report
-
-
-def require_report_name(path: Path) -> None:
-    """Refuse a name that does not say which form of report is wanted."""
-    if path.suffix.lower() not in (".json", ".html"):
-        raise InputError(f"A report is a .json or an .html file, and {path} is neither.")
 
 
 def by_trouble(problems: Iterable[Problem]) -> list[list[Problem]]:
@@ -268,33 +279,6 @@ def by_trouble(problems: Iterable[Problem]) -> list[list[Problem]]:
     return list(groups.values())
 
 
-def trial_cells(trial: dict[str, Any]) -> list[str]:
-    """One of tuning's trials as a row: the setting, ms, cycles, traffic, CPU layers and outcome."""
-    numbers = (trial[key] for key in ("estimate", "traffic_kb", "cpu_layers"))
-    time = f"{trial['microseconds'] / 1000:.3g}" if trial.get("microseconds") else ""
-    counts = ("" if x is None else f"{x:,.0f}" for x in numbers)
-    return [trial["change"], time, *counts, trial["outcome"]]
-
-
 def finite(number: float) -> float | None:
     """JSON has no infinity."""
     return number if math.isfinite(number) else None
-
-
-def _plain(data: Any) -> Any:
-    if isinstance(data, dict):
-        return {key: _plain(value) for key, value in data.items()}
-    if isinstance(data, list | tuple):
-        return [_plain(item) for item in data]
-    return finite(data) if isinstance(data, float) else data
-
-
-def _revive(kind: Any, data: Any) -> Any:
-    if data is None or isinstance(kind, types.UnionType):
-        return data
-    if isinstance(kind, type) and is_dataclass(kind):
-        hints = typing.get_type_hints(kind)
-        return kind(**{name: _revive(hints[name], data[name]) for name in hints if name in data})
-    if typing.get_origin(kind) is list:
-        return [_revive(typing.get_args(kind)[0], item) for item in data]
-    return data

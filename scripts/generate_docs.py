@@ -15,6 +15,7 @@ from rich.console import Console
 
 import npuopt
 from npuopt.cli import tables
+from npuopt.cli.flags import ROWS, described
 from npuopt.cli.summary import print_report
 from npuopt.passes.catalog import PASSES
 from npuopt.rewrite.constraint import Limit
@@ -113,10 +114,30 @@ def errors_page() -> Iterator[str]:
             yield markdown(["what you see", "limit or cause", "workaround", "chips"], rows)
 
 
+def flags_page() -> Iterator[str]:
+    yield "# Flags"
+    yield (
+        "The flags of `npuopt MODEL -t TARGET [-o OUT.onnx]`, and their names in"
+        " [the library](library.md). Those of `compile` and `quantize` are fields of"
+        " `CompileOptions` and `QuantizeOptions`."
+    )
+    for group in dict.fromkeys(row.group for row in ROWS):
+        yield f"## {group.title[0].upper()}{group.title[1:]}"
+        rows = [
+            [f"`{row.flag} {row.metavar}".strip() + "`", described(row), f"`{row.name}`"]
+            for row in ROWS
+            if row.group == group
+        ]
+        yield markdown(["flag", "what it does", "keyword"], rows)
+        if group.page:
+            yield f"More: [{group.page}]({group.page})."
+
+
 def pages() -> dict[Path, str]:
     parts = {
         "targets.md": targets_page(),
         "passes.md": passes_page(),
+        "flags.md": flags_page(),
         "vendor-errors.md": errors_page(),
     }
     return {

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import onnx
 
-from ..driver.opsets import settle_opset
+from ..driver.steps.opsets import settle_opset
 from ..frontend.interface import settle_output_shapes
 from ..frontend.source import Source
 from ..irgraph.store import to_proto

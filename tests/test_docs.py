@@ -196,13 +196,6 @@ def test_commands_parse_and_links_lead_somewhere(page):
         assert anchor in ["", *anchors], f"{file}#{anchor}"
 
 
-def test_every_flag_is_in_the_manual():
-    manual = (ROOT / "docs/command-line.md").read_text(encoding="utf-8")
-    flags = set(re.findall(r"--[a-z][\w-]+", make_parser(None).format_help()))
-
-    assert {flag for flag in flags if flag not in manual} == {"--help", "--version"}
-
-
 def test_generated_pages_are_current():
     for path, text in runpy.run_path(str(ROOT / "scripts/generate_docs.py"))["pages"]().items():
         assert path.read_text(encoding="utf-8") == text, "run scripts/generate_docs.py"

@@ -7,7 +7,7 @@ ROOT = Path(__file__).parents[1]
 
 
 def test_every_package_folder_goes_into_the_wheel():
-    listed = set(re.findall(r'"npuopt\.([\w.]+)"', (ROOT / "pyproject.toml").read_text()))
+    listed = set(re.findall(r'(?m)^ +"npuopt\.([\w.]+)",', (ROOT / "pyproject.toml").read_text()))
     tops = [path.parent for path in ROOT.glob("*/__init__.py") if path.parent.name != "bench"]
     folders = {file.parent.relative_to(ROOT) for top in tops for file in top.rglob("*.py")}
     folders = {x for x in folders if Path("targets") not in x.parents}  # Vendors go in as data.

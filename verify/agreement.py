@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ..irgraph.query import Array
+from ..report.compilation import OutputCheck
 
 AGREES, DIFFERS, NOT_CHECKED = "agrees", "differs", "not checked"
 
@@ -20,18 +21,6 @@ NOISE_MARGIN = 3
 _CHANNEL_MARGIN = 10
 _LEAST_CHANNEL = 32  # Elements. The error of a smaller slice is mostly chance.
 _MASKED = -1e9
-
-
-@dataclass(frozen=True)
-class OutputCheck:
-    """One output of the simulator against onnxruntime. A figure that has no value is None."""
-
-    name: str
-    verdict: str  # "agrees", "differs" or "not checked".
-    error: float | None = None  # Relative L2; for whole numbers, the share that differ.
-    bound: float | None = None  # The most that `error` may be. None when judged by cosine.
-    cosine: float | None = None  # The lowest over the samples.
-    detail: str = ""
 
 
 @dataclass(frozen=True)

@@ -11,18 +11,17 @@ import onnx_ir as ir
 
 from ...errors import CheckError
 from ...irgraph.names import origin
-from ...passes.simplify.precision import require_no_float64
+from ...irgraph.parts import Parts, live_nodes
 from ...quantize.traps import Trap
-from ...report.data import PassReport, Problem, Report
+from ...report.data import PassReport, Problem
+from ...report.stored import Report
 from ...rewrite.ledger import outline
-from ...rewrite.loop import Rewriter
 from ...verify.inputs import Sample
 from ...verify.probes import Trace
 from ...verify.runtime import CannotRun
 from ..chain import MAIN, Part
 from ..job import Draft, Job
-from ..parts import Parts, live_nodes
-from ..stages import rewrite, wanted_opset
+from ..steps.stages import rewrite
 from .cut import Cut, Cutter
 from .stretches import Stretch, stretches
 from .work import Work
@@ -154,18 +153,9 @@ class Splitter:
 
     def _settled(self, npu: ir.Model, sample: Sample, before: Report) -> Report:
         """Rewrite a part for the NPU again: without the host's nodes, it may take another opset."""
-        plan, options, graph = self.draft.plan, self.job.options, npu.graph
-        trace = Trace({value: sample[str(value.name)] for value in graph.inputs})
-        opset = wanted_opset(npu, plan)
-        rewriter = Rewriter(
-            graph,
-            plan.timed_target,
-            opset,
-            trace,
-            options.bounds,
-            options.progress,
-            require_progress=require_no_float64,
-        )
+        plan = self.draft.plan
+        trace = Trace({value: sample[str(value.name)] for value in npu.graph.inputs})
+        rewriter = self.job.rewriter(npu, plan, trace)
         problems = rewrite(npu, plan, rewriter)
         return replace(
             before,

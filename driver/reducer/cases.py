@@ -11,12 +11,12 @@ import onnx_ir as ir
 from ...errors import InputError
 from ...irgraph.intervals import SENTINEL
 from ...irgraph.kinds import QUANTISERS
+from ...irgraph.parts import Parts, live_nodes
 from ...irgraph.query import Array, constant, is_float, readers
 from ...verify.inputs import Sample
 from ...verify.interpreter import interpret
 from ...verify.noise import is_setting
 from ...verify.runtime import CannotRun
-from ..parts import Parts, live_nodes
 
 
 @dataclass(frozen=True)

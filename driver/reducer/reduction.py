@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import os
 from contextlib import suppress
+from dataclasses import KW_ONLY, dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import onnx_ir as ir
 
 from ...codegen import Compiler
-from ...codegen.request import DEFAULT_TIMEOUT, choose_precision
+from ...codegen.request import choose_precision
 from ...errors import InputError, ToolchainError
 from ...frontend.source import ModelLike
 from ...irgraph.names import origin
@@ -18,11 +18,12 @@ from ...rewrite.progress import Progress
 from ...rewrite.target import Target
 from ..budget import Budget, OutOfTime
 from ..chain import reaching
-from ..options import DEFAULT_MIN_COSINE, CompileOptions, Options, PathLike, require_sound
+from ..job import started
+from ..options import DEFAULT_TIMEOUT, CompileOptions, FitOptions, PathLike
 from ..plan import make_plan
-from ..run import started
-from ..stages import is_quantised
-from ..steps import FITTING, PREPARING
+from ..rows import taking
+from ..steps.fitting import fit, prepare
+from ..steps.stages import is_quantised
 from .bug_report import Reduction, require_room, write_bug_report
 from .cases import Case, Cases
 from .shrink import shrink
@@ -31,46 +32,50 @@ from .trials import Outcome, Trials
 _MOST_RESERVED = 0.2  # Of the budget, for trying random weights at the end.
 
 
-def reduce(
-    model: ModelLike,
-    target: str | Target,
-    *,
-    output: PathLike | None = None,
-    quantize: str | None = None,
-    min_cosine: float = DEFAULT_MIN_COSINE,
-    timeout: float = DEFAULT_TIMEOUT,
-    **options: Any,
-) -> Reduction:
+@dataclass(frozen=True)
+class _Reduce(FitOptions):
+    model: ModelLike
+    target: str | Target
+    _: KW_ONLY
+    output: PathLike | None = None
+    quantize: str | None = None
+    min_cosine: float | None = None
+    timeout: float = DEFAULT_TIMEOUT
+
+
+@taking(_Reduce)
+def reduce(options: _Reduce) -> Reduction:
     """Rewrite a model as `optimize` does, then shrink it while the vendor fails in the same way.
 
     With `output`, the small model is written there, and beside it a folder for a bug report. The
     other keywords are those of `optimize`, `budget` among them. Raises ToolchainError if the
     toolchain is missing, or the budget ends before the whole model has been built once.
     """
-    settings = Options(**options)
-    plan = make_plan(target, settings)
-    require_sound(CompileOptions(min_cosine=min_cosine, timeout=timeout))
-    precision = choose_precision(plan.target, plan.backend, quantize, have_data=True)
+    model, output, plan = options.model, options.output, make_plan(options.target, options)
+    build = CompileOptions(options.quantize, min_cosine=options.min_cosine, timeout=options.timeout)
+    precision = choose_precision(plan.target, plan.backend, build.quantize, have_data=True)
     path = None if output is None else Path(output)
     inputs = (Path(model),) if isinstance(model, str | os.PathLike) else ()
     if path is not None:
         require_room(path, keep=inputs)
-    with Compiler(plan.target, plan.backend) as compiler, started(model, plan, settings) as run:
-        run.precision = precision
-        run.take((*PREPARING, *FITTING))
-        if is_quantised(run.main.model.graph):
+    with Compiler(plan.target, plan.backend) as compiler, started(model, options) as read:
+        job, timed = prepare(read), replace(plan, only_int8=precision == "int8")
+        fitted = fit(job, timed, precision, splits=options.split_host)
+        if is_quantised(fitted.main.model.graph):
             facts = {"have_data": True, "quantized": True}
-            op_types = [node.op_type for node in run.main.model.graph]
+            op_types = [node.op_type for node in fitted.main.model.graph]
             precision = choose_precision(
-                plan.target, plan.backend, quantize, op_types=op_types, **facts
+                plan.target, plan.backend, build.quantize, op_types=op_types, **facts
             )
-        cases = Cases(run.main.model, reaching(run.main, run.parts, run.job.baseline.samples[0]))
-        budget = Budget(settings.budget)
-        trials = Trials(compiler, budget, precision, min_cosine, timeout)
-        search = _Search(cases, trials, budget, settings.progress)
+        cases = Cases(
+            fitted.main.model, reaching(fitted.main, fitted.parts, job.baseline.samples[0])
+        )
+        budget = Budget(options.budget)
+        trials = Trials(compiler, budget, precision, build.min_cosine, build.timeout)
+        search = _Search(cases, trials, budget, options.progress)
         found = search.run(plan.backend.title)
         if path is not None and found.model is not None:
-            require_room(path, keep=run.job.inputs)
+            require_room(path, keep=job.inputs)
             found.files.extend(write_bug_report(found, search.best, plan, path))
     return found
 

@@ -14,7 +14,7 @@ from ...verify import Runnable
 from ...verify.agreement import NOT_CHECKED
 from ...verify.runtime import CannotRun
 from ..budget import Budget
-from ..judging import disagreement, judge
+from ..steps.agreement import disagreement, judge
 from .cases import Case
 
 WRONG_RESULT = "simulate: wrong result"
@@ -38,7 +38,12 @@ class Trials:
     """Builds cases with one warm compiler, within a budget."""
 
     def __init__(
-        self, compiler: Compiler, budget: Budget, precision: str, min_cosine: float, timeout: float
+        self,
+        compiler: Compiler,
+        budget: Budget,
+        precision: str,
+        min_cosine: float | None,
+        timeout: float,
     ) -> None:
         self._compiler, self._budget = compiler, budget
         self._precision, self._min_cosine, self._timeout = precision, min_cosine, timeout

@@ -2,38 +2,36 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
-from ..accuracy import precision_summary, verdict
+from ..accuracy import Accuracy, LayerLoss, SearchStep, precision_summary, verdict
 from .markup import Content, Markup, count, folded, section, table, tag
 
-Record = Mapping[str, Any]
 _WORST = 12
 
 
-def accuracy_section(accuracy: Record) -> Markup:
+def accuracy_section(accuracy: Accuracy) -> Markup:
     """The measure, each layer's share of the loss, and the steps that were tried."""
-    tone = "bad" if not accuracy["ok"] else "warn" if accuracy["doubt"] else "good"
+    tone = "bad" if not accuracy.ok else "warn" if accuracy.doubt else "good"
     lead = "Measured in onnxruntime on the Q/DQ model. A \u00b1 is a 95% margin. "
     return section(
         "int8",
         "INT8",
         tag("p.lead", lead, precision_summary(accuracy)),
-        tag(f"p.note.{tone}", verdict(accuracy), " ", accuracy["advice"]),
-        tag("article.card", tag("h3", "Loss by layer"), _layers(accuracy["layers"])),
-        tag("article.card", tag("h3", "Steps"), _steps(accuracy["steps"])),
+        tag(f"p.note.{tone}", verdict(accuracy), " ", accuracy.advice),
+        tag("article.card", tag("h3", "Loss by layer"), _layers(accuracy.layers)),
+        tag("article.card", tag("h3", "Steps"), _steps(accuracy.steps)),
     )
 
 
-def _layers(layers: Sequence[Record]) -> Content:
-    most = max((layer["share"] for layer in layers), default=0) or 1
+def _layers(layers: Sequence[LayerLoss]) -> Content:
+    most = max((layer.share for layer in layers), default=0) or 1
 
-    def row(layer: Record) -> list[Content]:
-        bar = tag("div.bar", tag("i", style=f"width:{100 * layer['share'] / most:.1f}%"))
-        op = layer["op_type"], tag("span.badge.warn", "floats") if layer["in_floats"] else None
-        names = (tag("code", layer[key]) for key in ("node", "tensor"))
-        return [*names, op, bar, f"{layer['share']:.1%}"]
+    def row(layer: LayerLoss) -> list[Content]:
+        bar = tag("div.bar", tag("i", style=f"width:{100 * layer.share / most:.1f}%"))
+        op = layer.op_type, tag("span.badge.warn", "floats") if layer.in_floats else None
+        names = tag("code", layer.node), tag("code", layer.tensor)
+        return [*names, op, bar, f"{layer.share:.1%}"]
 
     heads = ["Layer", "Tensor", "Operator", "", "Share in INT8"]
     first, rest = (table(heads, map(row, x), (4,)) for x in (layers[:_WORST], layers[_WORST:]))
@@ -41,12 +39,12 @@ def _layers(layers: Sequence[Record]) -> Content:
     return first, folded(count(others, "other layer"), rest) if others > 0 else None
 
 
-def _steps(steps: Sequence[Record]) -> Markup:
+def _steps(steps: Sequence[SearchStep]) -> Markup:
     rows = (
         [
-            step["step"],
-            format(step["divergence"] or 0, ".3g"),
-            "kept" if step["kept"] else "dropped",
+            step.step,
+            format(step.divergence or 0, ".3g"),
+            "kept" if step.kept else "dropped",
         ]
         for step in steps
     )

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from importlib.resources import files
-from typing import Any
 
 from ... import __version__
-from ..data import Outline, PredictedTime, Problem, Report, by_trouble
+from ..data import HostSplit, Outline, PredictedTime, Problem, RunRecord, by_trouble
+from ..record import WarningNote
 from ..text import limits, milliseconds, samples, time_error
+from ..verdict import GOOD, LOST
 from .accuracy import accuracy_section
 from .compiled import compile_section, tuning_section
 from .markup import Content, Markup, count, figures, folded, section, sizes, table, tag
@@ -23,7 +24,7 @@ _HEAD = Markup(
 _NAMED = 6
 
 
-def render(report: Report) -> str:
+def render(report: RunRecord) -> str:
     """The report as one HTML file."""
     sections = {
         "What remains": ("remains", _remains(report)),
@@ -48,32 +49,15 @@ def render(report: Report) -> str:
     return f"<!DOCTYPE html>\n{tag('html', head, tag('body', main), lang='en')}\n"
 
 
-def _verdict(report: Report) -> tuple[str, str]:
+def _verdict(report: RunRecord) -> tuple[str, str]:
     """The tone, and the headline."""
-    done, target = report.compilations, report.target
-    if not report.legal:
-        nodes = count(len({problem.node for problem in report.blockers}), "node")
-        return "bad", f"Not legal for {target}: {nodes} in the way"
-    if not all(each["ok"] for each in done):
-        return "bad", f"Legal for {target}, but there is no compiled file"
-    if report.tuning and not report.tuning["ok"]:
-        return "bad", f"Legal for {target}, but tuning failed"
-    if report.accuracy and not report.accuracy["ok"]:
-        return "bad", f"Legal for {target}, but INT8 loses too much accuracy"
-    if report.check.verdict != "verified":
-        return "warn", f"Legal for {target}, but not checked as a whole"
-    if not all(each["checked"] for each in done):
-        return "warn", f"Compiled for {target}, but the simulator did not confirm it"
-    if any(check["detail"] for each in done for check in each["outputs"]):
-        return "warn", f"Compiled for {target}, but an output loses detail"
-    if report.accuracy and report.accuracy["doubt"]:
-        return "warn", f"Quantised for {target}, but its accuracy was not measured"
-    if done:
-        return "good", f"Compiled for {target}, and the simulator agrees"
-    return "good", f"Legal for {target}{' after a split' * report.is_split}, and checked"
+    if report.verdict is None:
+        return "bad" if report.exit_code else "good", f"{report.model} for {report.target}"
+    deciding = report.verdict.deciding
+    return {GOOD: "good", LOST: "bad"}.get(deciding.outcome, "warn"), deciding.summary
 
 
-def _header(report: Report) -> Markup:
+def _header(report: RunRecord) -> Markup:
     (tone, headline), check = _verdict(report), report.check
     before, after = report.before, report.after
     if check.verdict == "verified":
@@ -103,7 +87,7 @@ def _header(report: Report) -> Markup:
         *map(_time, report.times),
     )
     caveat = [tag("p.lead", "Times are estimates. ", time_error(x)) for x in report.times[:1]]
-    warnings = [note for note in report.notes if note.startswith("Warning")]
+    warnings = [note for note in report.notes if isinstance(note, WarningNote)]
     return tag("header", verdict, [tag("p.note.warn", note) for note in warnings], cards, caveat)
 
 
@@ -112,7 +96,7 @@ def _time(time: PredictedTime) -> tuple[str, str, str]:
     return f"Time in {time.precision.upper()}", milliseconds(time.after), was
 
 
-def _remains(report: Report) -> Markup | None:
+def _remains(report: RunRecord) -> Markup | None:
     cards = [_trouble(members) for members in by_trouble(report.problems)]
     return section("remains", "What remains", cards) if cards else None
 
@@ -134,16 +118,16 @@ def _trouble(members: Sequence[Problem]) -> Markup:
     )
 
 
-def _host(host: Mapping[str, Any], report: Report) -> Markup:
-    content: list[Content] = [tag("p", host["summary"])]
-    if host["choices"]:
-        content.append(tag("ol.card", (tag("li", choice) for choice in host["choices"])))
-    if host["split"]:
+def _host(host: HostSplit, report: RunRecord) -> Markup:
+    content: list[Content] = [tag("p", host.summary)]
+    if host.choices:
+        content.append(tag("ol.card", (tag("li", choice) for choice in host.choices)))
+    if host.split:
         steps = (
             _interface(f"{number}. {'NPU' if on_npu else 'Host'}: {name}", outline)
             for number, (name, on_npu, outline) in enumerate(report.order, 1)
         )
-        causes = ([tag("code", x["node"]), x["op_type"], f"{x['reason']}."] for x in host["causes"])
+        causes = ([tag("code", x.node), x.op_type, f"{x.reason}."] for x in host.causes)
         content.append(tag("div.columns", steps))
         content.append(tag("div.card", table(["Moved", "Operator", "Why"], causes)))
     return section("host", "Host", content)
@@ -159,7 +143,7 @@ def _interface(title: str, outline: Outline) -> Markup:
     return tag("article.card", tag("h3", title, badge), tables)
 
 
-def _model(report: Report) -> Markup:
+def _model(report: RunRecord) -> Markup:
     old, new = report.before.operators, report.after.operators
     pairs = {op: (old.get(op, 0), new.get(op, 0)) for op in new | old}
     rows = (
@@ -168,7 +152,7 @@ def _model(report: Report) -> Markup:
     counts = table(
         ["Operator", "Before", "On the NPU" if report.is_split else "After"], rows, (1, 2)
     )
-    notes = [tag("p.note", note) for note in report.notes if not note.startswith("Warning")]
+    notes = [tag("p.note", note) for note in report.notes if not isinstance(note, WarningNote)]
     written = tag("article.card", table(["Written"], ([tag("code", x)] for x in report.files)))
     left = tag("div", _interface("Result", report.after), written if report.files else None)
     return section("model", "Model", notes, tag("div.columns", left, tag("div.card", counts)))

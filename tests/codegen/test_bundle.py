@@ -82,10 +82,10 @@ def photo(tmp_path_factory):
 def made(request, installed, photo, tmp_path_factory):
     """The bundle of a detector whose NMS is on the host."""
     target, folder = installed(request.param), tmp_path_factory.mktemp("made")
-    options = npuopt.CompileOptions(bundle=folder / "bundle", cores=target.cores, **STATISTICS)
+    options = npuopt.CompileOptions(bundle=folder / "bundle", cores=target.cores)
     settings = {"data": photo, "split_host": True, "channel_order": "bgr", "resize": "letterbox"}
     result = npuopt.optimize(
-        nms_detector(), target, output=folder / "m.onnx", compile=options, **settings
+        nms_detector(), target, output=folder / "m.onnx", compile=options, **settings, **STATISTICS
     )
     assert result.report.exit_code == 0
     return folder / "bundle", ["--on", "simulator", "--python", str(locate(target.toolchain))]

@@ -1,8 +1,8 @@
 """--compile, from the options to the printed lines."""
 
 import io
+from dataclasses import replace
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,7 +12,8 @@ from rich.console import Console
 import npuopt
 from npuopt.cli.compiled import print_compilation
 from npuopt.codegen.request import choose_precision
-from npuopt.driver import part_build
+from npuopt.driver.settings import Settings
+from npuopt.driver.steps import part_build
 from npuopt.errors import InputError
 from npuopt.passes.catalog import PASSES
 from npuopt.targets import get_backend, get_target
@@ -23,16 +24,18 @@ def compile_(tmp_path):
     """Compiles a model as it is: no rule mends it, and no limit stops it."""
 
     def compile_(model, target, samples=None, **options):
+        inputs = {k: options.pop(k) for k in ("mean", "std", "channel_order") if k in options}
         report = npuopt.optimize(
             model,
             target.derive(target.name, limits=()),
             output=tmp_path / "m.v1.onnx",
             compile=npuopt.CompileOptions(**options),
             data=samples,
+            **inputs,
             skip=[each.name for each in PASSES if each.name != "convert-opset"],
         ).report
         report.to_json()
-        return SimpleNamespace(**report.compilation)
+        return report.compilation
 
     return compile_
 
@@ -43,7 +46,7 @@ def files(folder):
 
 def printed(result):
     console = Console(file=io.StringIO())
-    print_compilation(vars(result), console)
+    print_compilation(result, console)
     return console.file.getvalue()
 
 
@@ -75,7 +78,7 @@ def test_a_precision_that_cannot_work_is_refused(chip, options, facts, said):
         ({"mean": (1, 2), "std": (1, 2, 3)}, "2 numbers"),
         ({"channel_order": "gbr"}, "rgb or bgr"),
         ({"min_cosine": 95}, "-1 to 1"),
-        ({"timeout": 0}, "time limit"),
+        ({"timeout": 0}, "--timeout"),
         ({"quantize": "int8"}, "--data"),
     ],
 )
@@ -183,8 +186,8 @@ def test_int8_is_judged_by_cosine(compile_, installed, least, ok):
 
 @pytest.mark.vendor
 def test_a_simulator_out_of_time_is_not_checked(compile_, installed, monkeypatch):
-    real = part_build.Request
-    monkeypatch.setattr(part_build, "Request", lambda *fields: real(*fields[:-1], 1e-6))
+    real = Settings.request
+    monkeypatch.setattr(Settings, "request", lambda x: replace(real(x), simulation_timeout=1e-6))
     result = compile_(between_convs([node("Relu", ["a"], ["b"])], size=200)[0], installed("bm1684"))
 
     assert result.ok and not result.checked

@@ -198,7 +198,7 @@ def test_simplify_is_one_more_checked_pass(cli):
 def test_a_wrong_result_of_the_simplifier_is_dropped(cli, monkeypatch):
     onnx.save(head(m=np.eye(16, 4, dtype=np.float32)), "wrong.onnx")
     script = f"import shutil, sys; shutil.copy({str(Path('wrong.onnx').resolve())!r}, sys.argv[2])"
-    monkeypatch.setattr("npuopt.driver.simplifier._SCRIPT", script)
+    monkeypatch.setattr("npuopt.driver.steps.simplifying._SCRIPT", script)
     code, text = cli("face.onnx -t rk1808 --simplify")
     assert code == 0
     assert "onnx-simplifier's result was dropped" in text

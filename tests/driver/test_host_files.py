@@ -148,5 +148,3 @@ def test_the_check_and_the_compiler_share_one_mean(tmp_path):
 
     compile_([5], npuopt.CompileOptions())
     assert json.loads((tmp_path / "m.build/build.json").read_text())["mean"] == [[5, 5, 5]]
-    with pytest.raises(npuopt.InputError, match="differ on mean"):
-        compile_([5], npuopt.CompileOptions(mean=[6]))

@@ -2,7 +2,7 @@
 
 import re
 import shutil
-from dataclasses import asdict, replace
+from dataclasses import replace
 from html.parser import HTMLParser
 
 import onnx
@@ -12,11 +12,10 @@ from misfit_models import nms_detector, with_middle, with_tail
 
 import npuopt
 from npuopt.cli.main import main
-from npuopt.codegen import Layer
-from npuopt.driver.part_build import Compilation
+from npuopt.driver.verdict import judged
+from npuopt.report.compilation import Compilation, Layer, OutputCheck
 from npuopt.report.data import PassReport, Problem, Rewrite
 from npuopt.report.html import render
-from npuopt.verify.agreement import OutputCheck
 
 HOSTILE = (
     "</svg></code><img src=x onerror=\"document.title='owned'\"><script>alert(1)</script>&amp;"
@@ -52,7 +51,7 @@ def compiled(report, name="layer", count=3, **changes):
     done = Compilation("A toolkit", "fp16", True, True, estimate=300, traffic_kb=15, layers=layers)
     outputs = (OutputCheck(name, "agrees", 1e-3, 2e-3, 1.0),)
     done = replace(done, **{"cpu_layers": layers[:1], "outputs": outputs} | changes)
-    return replace(report, compilation=asdict(done))
+    return judged(replace(report, compilation=done))
 
 
 @pytest.fixture(scope="module")
@@ -90,7 +89,9 @@ def test_only_a_confirmed_compile_is_green(report, changes, tone, headline):
 
 
 def test_an_unchecked_model_is_not_green(report):
-    page = Page(replace(report, check=replace(report.check, verdict="unverified", detail="why")))
+    page = Page(
+        judged(replace(report, check=replace(report.check, verdict="unverified", detail="why")))
+    )
     assert "warn" in page.all("div", "verdict")[0]["class"] and "matches" not in page.text
 
 
@@ -113,7 +114,7 @@ def test_each_dot_lies_on_its_side_of_the_tolerance(report):
 
 def test_what_remains_comes_with_what_to_do():
     text = Page(npuopt.optimize(nms_detector(), "rk1808").report).text
-    assert "Not legal for rk1808: 1 node in the way" in text and "--split-host" in text
+    assert "Not legal for rk1808: 1 node is in the way" in text and "--split-host" in text
     text = Page(npuopt.optimize(with_middle(), "rk1808", split_host=True).report).text
     assert "in 2 parts" in text and "3. NPU: part3" in text
 

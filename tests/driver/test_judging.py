@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from npuopt.codegen import Build, Request
-from npuopt.driver.judging import judge_by_quantized
+from npuopt.driver.steps.agreement import judge_by_quantized
 
 
 @pytest.mark.parametrize(

@@ -111,7 +111,7 @@ def test_random_weights_keep_no_trained_number_and_every_setting():
 @pytest.mark.parametrize(
     ("flags", "code", "cure"),
     [
-        (["--budget", "0"], 2, "above 0 seconds"),
+        (["--budget", "0"], 2, "--budget takes a number"),
         (["--quantize", "fp32"], 2, "no fp32 mode"),
         (["--skip", "nothing"], 2, "no pass 'nothing'"),
         (["-o", "m.onnx"], 2, "is an input"),

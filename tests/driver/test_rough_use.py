@@ -14,7 +14,7 @@ from compiler_graphs import between_convs, node, small_net
 from PIL import Image
 
 import npuopt
-from npuopt.cli.flags import keywords
+from npuopt.cli.flags import keywords, rows_named
 from npuopt.cli.parser import make_parser, split_command
 
 posix = pytest.mark.skipif(os.name != "posix", reason="These signals and links are POSIX's.")
@@ -98,7 +98,7 @@ def test_numbers_may_be_negative_and_flags_may_come_first(line):
     name, rest = split_command(line.split())
     args = make_parser(name).parse_args(rest)
     assert (name, args.model) == ("check" if "check" in line else None, "m.onnx")
-    assert (keywords(args)["mean"], keywords(args)["std"]) == ((-1, 2, -3), (4,))
+    assert keywords(args, rows_named("mean", "std")) == {"mean": (-1, 2, -3), "std": (4,)}
 
 
 def test_a_value_that_is_a_commands_name_is_no_command():

@@ -10,8 +10,9 @@ from misfit_models import nms_detector
 
 import npuopt
 from npuopt.cli.main import main
-from npuopt.codegen import Estimate, Layer
-from npuopt.driver.tuning import objection
+from npuopt.codegen import Estimate
+from npuopt.driver.steps.tuning import objection
+from npuopt.report.compilation import Layer
 from npuopt.report.html import render
 from npuopt.targets.rockchip.cost.table import Row
 from npuopt.targets.rockchip.toolkit2.log import TableEstimate

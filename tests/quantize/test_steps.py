@@ -18,7 +18,7 @@ from int8_models import (
 from text_models import model
 
 import npuopt
-from npuopt.driver.quantizing import Roles
+from npuopt.driver.steps.quantizing import Roles
 
 UNSEEN = samples(16, seed=9)
 

@@ -6,9 +6,10 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from ....codegen.folder import write_dataset
-from ....codegen.interface import Interface, Stored, describe_interface
+from ....codegen.interface import describe_interface
 from ....codegen.staging import Staged
 from ....irgraph.query import operands
+from ....report.compilation import Interface, Stored
 from ..backend import Rockchip, statistics
 
 

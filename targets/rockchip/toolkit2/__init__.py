@@ -10,10 +10,11 @@ import onnx_ir as ir
 from ....codegen.backend import Handover, Shell
 from ....codegen.estimate import Estimate
 from ....codegen.folder import write_dataset
-from ....codegen.interface import Interface, describe_interface
+from ....codegen.interface import describe_interface
 from ....codegen.names import Origins
 from ....codegen.staging import Staged
 from ....irgraph.query import is_op, rank
+from ....report.compilation import Interface
 from ..backend import Rockchip, statistics
 from .artifact import read_artifact
 from .faults import KNOWN_ERRORS

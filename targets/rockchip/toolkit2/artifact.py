@@ -9,7 +9,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ....codegen.interface import Stored
+from ....report.compilation import Stored
 
 _HEADER = 64  # Its third 8 bytes hold the length of the graph, after which come 8 more, then JSON.
 _ATTRIBUTES = re.compile(rb"\{'attrs': [^\0]*")

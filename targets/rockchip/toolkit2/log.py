@@ -5,8 +5,9 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 
-from ....codegen.estimate import Estimate, Layer
+from ....codegen.estimate import Estimate
 from ....codegen.names import Origins
+from ....report.compilation import Layer
 from ....rewrite.cost import CostModel
 from ..cost.nodes import RockchipCost
 from ..cost.table import Row, row_time

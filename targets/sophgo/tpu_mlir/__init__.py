@@ -11,10 +11,11 @@ import onnx_ir as ir
 from ....codegen.backend import Backend, CannotCombine, LoggedError, Shell
 from ....codegen.estimate import Estimate
 from ....codegen.folder import write_dataset
-from ....codegen.interface import Interface, Stored, describe_interface
+from ....codegen.interface import describe_interface
 from ....codegen.names import Origins
 from ....codegen.staging import Staged
 from ....files import scratch_folder
+from ....report.compilation import Interface, Stored
 from ..faults import KNOWN_ERRORS
 from .build import in_onnx_order
 from .log import read_crash, read_profile, read_summary

@@ -9,10 +9,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ....codegen.backend import LoggedError
-from ....codegen.estimate import Estimate, Layer
+from ....codegen.estimate import Estimate
 from ....codegen.failures import find
-from ....codegen.interface import Stored
 from ....codegen.names import Origins
+from ....report.compilation import Layer, Stored
 
 # "Conv2D_22|CONV_FP32|s:493|b:1|g:3|e:1292|t:800": 22 is the layer's line in the final MLIR.
 _COMMAND = re.compile(

@@ -8,14 +8,14 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from ..errors import NpuoptError
-from ..frontend.source import Source
-from ..irgraph.store import ir_version_for, save, weight_bytes
-from ..report.data import PassReport, Refusal, Rewrite
-from ..verify.models import Runnable
-from .baseline import Baseline
-from .plan import SIMPLIFIER
-from .run import Run
+from ...errors import NpuoptError
+from ...frontend.source import Source
+from ...irgraph.store import ir_version_for, save, weight_bytes
+from ...report.data import PassReport, Refusal, Rewrite
+from ...verify.models import Runnable
+from ..baseline import Baseline
+from ..job import Job
+from ..plan import SIMPLIFIER
 
 # In a process of its own, because it prints, and aborts on some models.
 _SCRIPT = """
@@ -29,22 +29,14 @@ def _interface(graph: ir.Graph) -> list[tuple[str | None, ir.DataType | None]]:
     return [(value.name, value.dtype) for value in (*graph.inputs, *graph.outputs)]
 
 
-def wants_simplifier(run: Run) -> bool:
-    """Whether it was asked for, and not also skipped."""
-    return run.options.simplify and SIMPLIFIER not in run.options.skip
-
-
-def simplify_model(run: Run) -> None:
+def simplify_model(job: Job) -> Job:
     """Have the rules begin from onnx-simplifier's result, if that is right."""
-    job = run.job
     job.options.progress("Running onnx-simplifier", None)
     path, report = _simplify(job.load(), job.baseline, job.scratch)
-    job.whole_passes.append(report)
     if path is None:
         reason = report.declined[0].reason if report.declined else report.rewrites[0].detail
-        job.notes.append(f"onnx-simplifier's result was dropped: {reason}.")
-    else:
-        job.start_from(path)
+        return job.noting(f"onnx-simplifier's result was dropped: {reason}.", passes=[report])
+    return job.starting_from(path).noting(passes=[report])
 
 
 def _simplify(model: ir.Model, baseline: Baseline, scratch: Path) -> tuple[Path | None, PassReport]:

@@ -4,109 +4,86 @@ from __future__ import annotations
 
 import shlex
 from collections.abc import Sequence
-from dataclasses import asdict, replace
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 
 from ...irgraph.names import all_values, origin
-from ...irgraph.query import is_op, used_outputs
-from ...irgraph.regions import Region
-from ...quantize.traps import Trap, find_traps
+from ...irgraph.query import used_outputs
+from ...quantize.mixed import float_tail
+from ...quantize.network import Network
+from ...quantize.traps import Trap
+from ...report.data import Cause, HostSplit, Link, Problem
+from ...report.record import warning
 from ...rewrite.ledger import outline
-from ...rewrite.rule import Pass, Rule
-from ..chain import MAIN, Part
+from ..chain import MAIN
+from ..fitted import Fitted
+from ..host.cut import can_cross
+from ..host.split import Split, Splitter
+from ..host.tail import Tail, slow_tail
 from ..job import Draft, Job
 from ..plan import Plan
-from ..quantizing import will_mend
-from ..run import Run
-from ..stages import is_quantised
-from ..timing import times_of
-from .cut import can_cross
-from .split import Split, Splitter
-from .tail import Tail, slow_tail
+from .stages import is_quantised
+from .timing import times_of
 
 
-def rewrite_model(run: Run) -> None:
-    """Rewrite the whole model, and look for INT8 traps if anything will come of that."""
-    job, plan = run.job, replace(run.plan, only_int8=run.precision == "int8")
-    wants_traps = run.options.split_host or run.precision == "int8"
-    draft, run.traps = _with_traps(job, plan) if wants_traps else (job.rewrite(plan), [])
-    run.parts, run.spare = [Part(MAIN, draft.model, on_npu=True)], []
-    run.report, run.plan = draft.report, draft.plan
-
-
-def split_model(run: Run) -> None:
-    """Give the host what does not suit the NPU with `split_host`, and else say if that helps."""
-    job, traps, splits = run.job, run.traps, run.options.split_host
-    tail = _slow_tail(run)
+def split_model(job: Job, whole: Fitted, *, splits: bool, quantizes: bool) -> Fitted:
+    """Give the host what does not suit the NPU if that is wanted, and else say if it would help."""
+    traps, tail = whole.traps, _slow_tail(whole)
     if tail and not splits:
-        run.report.notes.append(
+        whole = whole.noting(
             f"The last layers only move or scale data. With --split-host the host runs them,"
             f" which would save about {tail.costs}."
         )
-    if run.report.legal and not traps and not (tail and splits):
-        if splits:
-            run.report.notes.append("Everything suits the NPU, so nothing moved to the host.")
-        return
+    if whole.report.legal and not traps and not (tail and splits):
+        unmoved = "Everything suits the NPU, so nothing moved to the host."
+        return whole.noting(unmoved) if splits else whole
     job.options.progress("Looking for a cut", None)
-    draft = Draft(run.main.model, run.plan, run.report)
-    splitter = Splitter(job, draft)
+    splitter, fitted = Splitter(job, Draft(whole.main.model, whole.plan, whole.report)), whole
     split = splitter.split(traps, tail.nodes if tail else ()) if splits else splitter.split()
     if splits and split:
-        before = {each.precision: each.before for each in run.report.times}
-        run.parts, run.spare, run.report = split.parts, split.spare, split.report
-        on_npu = [part.model.graph for part in run.parts if part.on_npu]
-        if not any(map(is_quantised, on_npu)):
-            run.report.times = times_of(on_npu, run.plan.timed_target, before)
-        run.report.host = _record(splitter, split, traps, tail)
-        run.report.notes += _blind_spots(job)
+        fitted = _in_parts(whole, split, _record(splitter, split, traps, tail))
+        fitted = fitted.noting(*_blind_spots(job))
         traps = [trap for trap in traps if trap.node not in split.moved]
-    elif splits and not run.report.legal:
-        run.report.host = _obstacle(splitter)
-    elif not run.report.legal:
-        _advise(splitter, split)
-    if run.report.host:
-        run.report.notes += _doubts(splitter)
-    if run.precision == "int8":
-        traps = [trap for trap in traps if not will_mend(run, trap)]
-        run.report.notes += _warnings(splitter, traps)
+    elif splits and not whole.report.legal:
+        fitted = replace(whole, report=replace(whole.report, host=_obstacle(splitter)))
+    elif not whole.report.legal:
+        fitted = replace(whole, report=replace(whole.report, problems=_advised(splitter, split)))
+    if fitted.report.host:
+        fitted = fitted.noting(*_doubts(splitter))
+    if whole.precision == "int8":
+        traps = [trap for trap in traps if not (quantizes and _stays_in_floats(trap, whole.plan))]
+        fitted = fitted.noting(*_warnings(splitter, traps, may_cut=not splits))
+    return fitted
 
 
-def _slow_tail(run: Run) -> Tail | None:
-    if not run.report.times:
+def _in_parts(whole: Fitted, split: Split, host: HostSplit) -> Fitted:
+    report = replace(split.report, host=host)
+    on_npu = [part.model.graph for part in split.parts if part.on_npu]
+    if not any(map(is_quantised, on_npu)):
+        before = {each.precision: each.before for each in whole.report.times}
+        report.times = times_of(on_npu, whole.plan.timed_target, before)
+    return replace(whole, parts=split.parts, spare=split.spare, report=report)
+
+
+def _slow_tail(whole: Fitted) -> Tail | None:
+    if not whole.report.times:
         return None
-    time = run.report.times[0]
-    return slow_tail(run.main.model.graph, run.plan.target.engine, time.precision, time.after)
+    time = whole.report.times[0]
+    return slow_tail(whole.main.model.graph, whole.plan.target.engine, time.precision, time.after)
 
 
-def _with_traps(job: Job, plan: Plan) -> tuple[Draft, list[Trap]]:
-    """A draft and its traps. A trap that a pass merged into one layer could not be seen or cut."""
-    merged_by: dict[str, str] = {}
-
-    def observe(owner: Pass, rule: Rule, old: Region, new: Region) -> None:
-        if owner.optional and not any(is_op(node, "Concat") for node in new.nodes):
-            merged_by.update({origin(x): owner.name for x in old.nodes if is_op(x, "Concat")})
-
-    draft, samples = job.rewrite(plan, observe), job.baseline.samples
-    if is_quantised(draft.model.graph):
-        return draft, []
-    job.options.progress("Measuring the ranges of tensors", None)
-    at_first = find_traps(job.source.load().graph, samples) if merged_by else []
-    if hiding := {merged_by[name] for x in at_first if (name := origin(x.node)) in merged_by}:
-        passes = tuple(each for each in plan.passes if each.name not in hiding)
-        draft, traps = _with_traps(job, replace(plan, passes=passes))
-        names = ", ".join(sorted(hiding))
-        draft.report.notes.append(f"{names} was left out: it would merge very different ranges.")
-        return draft, traps
-    return draft, find_traps(draft.model.graph, samples)
+def _stays_in_floats(trap: Trap, plan: Plan) -> bool:
+    chip, graph = plan.target.integers, trap.node.graph
+    return bool(chip and graph and float_tail(Network(graph, chip), trap))
 
 
-def advise_on_cuts(job: Job, draft: Draft) -> None:
-    """Add to the advice on what is refused a way to cut the model, if there is one that works."""
-    if not draft.report.legal:
-        splitter = Splitter(job, draft)
-        _advise(splitter, splitter.split())
+def with_advice_on_cuts(job: Job, draft: Draft) -> list[Problem]:
+    """The draft's problems, with a way to cut the model if there is one that works."""
+    if draft.report.legal:
+        return draft.report.problems
+    splitter = Splitter(job, draft)
+    return _advised(splitter, splitter.split())
 
 
 def _percent(share: float) -> str:
@@ -116,7 +93,7 @@ def _percent(share: float) -> str:
     return f"{share:.0%}"
 
 
-def _advise(splitter: Splitter, split: Split | None) -> None:
+def _advised(splitter: Splitter, split: Split | None) -> list[Problem]:
     report = splitter.draft.report
     if split:
         kept = _percent(split.npu_share)
@@ -124,8 +101,8 @@ def _advise(splitter: Splitter, split: Split | None) -> None:
     elif names := ",".join(_outputs_before(splitter)):
         advice = f"--outputs {shlex.quote(names)} ends the model before all that is refused."
     else:
-        return
-    report.problems = [
+        return report.problems
+    return [
         replace(each, advice=f"{each.advice} {advice}".lstrip()) if each.blocks else each
         for each in report.problems
     ]
@@ -133,26 +110,20 @@ def _advise(splitter: Splitter, split: Split | None) -> None:
 
 def _record(
     splitter: Splitter, split: Split, traps: Sequence[Trap], tail: Tail | None
-) -> dict[str, Any]:
+) -> HostSplit:
     causes = [(trap.node, trap.reason) for trap in traps if trap.node in split.moved]
     causes += [(node, problem.reason) for node, problem in splitter.blocked.items()]
     if tail and tail.nodes[-1] in split.moved:
         causes.append((tail.nodes[-1], f"from here on the host is faster, by about {tail.costs}"))
     several = f", in {sum(part.on_npu for part in split.parts)} parts" if split.spare else ""
-    return {
-        "split": True,
-        "npu_share": split.npu_share,
-        "summary": f"The NPU keeps {_percent(split.npu_share)} of the multiply-adds{several}.",
-        "order": [{"name": part.name, "on_npu": part.on_npu} for part in split.parts],
-        "parts": {
-            x.name: asdict(outline(x.model)) for x in (*split.parts, *split.spare) if x.name != MAIN
-        },
-        "causes": [
-            {"node": origin(node), "op_type": node.op_type, "reason": reason}
-            for node, reason in causes
-        ],
-        "choices": [],
-    }
+    return HostSplit(
+        split=True,
+        npu_share=split.npu_share,
+        summary=f"The NPU keeps {_percent(split.npu_share)} of the multiply-adds{several}.",
+        order=[Link(part.name, part.on_npu) for part in split.parts],
+        parts={x.name: outline(x.model) for x in (*split.parts, *split.spare) if x.name != MAIN},
+        causes=[Cause(origin(node), node.op_type, reason) for node, reason in causes],
+    )
 
 
 def _doubts(splitter: Splitter) -> list[str]:
@@ -183,7 +154,7 @@ def _blind_spots(job: Job) -> list[str]:
     ]
 
 
-def _obstacle(splitter: Splitter) -> dict[str, Any]:
+def _obstacle(splitter: Splitter) -> HostSplit:
     """Why no split will do, and what the user can choose from."""
     work, best = splitter.work, splitter.best
     layout = splitter.layout(best, splitter.blocked)
@@ -210,14 +181,7 @@ def _obstacle(splitter: Splitter) -> dict[str, Any]:
                 " what follows them as a second model of a fixed size, so that the NPU runs both."
             )
     choices.append("Replace the refused nodes in the source model, or by a rule (--plugin).")
-    return {
-        "split": False,
-        "npu_share": None,
-        "summary": summary,
-        "parts": {},
-        "causes": [],
-        "choices": choices,
-    }
+    return HostSplit(split=False, npu_share=None, summary=summary, choices=choices)
 
 
 def _outputs_before(splitter: Splitter) -> list[str]:
@@ -228,14 +192,13 @@ def _outputs_before(splitter: Splitter) -> list[str]:
     return names if splitter.work.share(front) and known.issuperset(names) else []
 
 
-def _warnings(splitter: Splitter, traps: Sequence[Trap]) -> list[str]:
-    may_cut = not splitter.job.options.split_host
-    notes = []
+def _warnings(splitter: Splitter, traps: Sequence[Trap], *, may_cut: bool) -> list[str]:
+    notes: list[str] = []
     for trap in traps[:3]:
         if may_cut and splitter.is_near_the_end(trap):
             notes.append(trap.warning("Add --split-host to cut the model before it."))
         else:
             notes.append(trap.warning("Rescale that input in the source model, or keep floats."))
     if traps[3:]:
-        notes.append(f"Warning: {len(traps) - 3} more nodes are INT8 traps.")
+        notes.append(warning(f"{len(traps) - 3} more nodes are INT8 traps."))
     return notes

@@ -10,21 +10,24 @@ from typing import Any
 
 import numpy as np
 
-from ..codegen.bundle.folder import require_room, runner_text, write_manifest
-from ..codegen.earlier import publish_folder
-from ..codegen.folder import fill
-from ..codegen.interface import Tensor
-from ..codegen.staging import Port, Staged
-from ..errors import ToolchainError
-from ..files import staging
-from ..frontend.images import channel_axis
-from ..frontend.normalization import Array, Sample, normalize
-from ..irgraph.store import save
-from ..verify.runtime import CannotRun
-from .baseline import input_specs
-from .chain import Part, reaching
+from ...codegen.bundle.folder import runner_text, write_manifest
+from ...codegen.folder import fill
+from ...codegen.staging import Port, Staged
+from ...errors import ToolchainError
+from ...frontend.images import channel_axis
+from ...frontend.normalization import Array, Sample, normalize
+from ...irgraph.store import save
+from ...report.compilation import Tensor
+from ...report.record import warning
+from ...verify.runtime import CannotRun
+from ..baseline import input_specs
+from ..chain import Part, reaching
+from ..fitted import Fitted
+from ..job import Job
+from ..reading import preparation_of
+from ..settings import Settings
+from .compiling import Compiled
 from .part_build import PartBuild
-from .run import Run
 
 # The share of an output's size by which a board may differ, besides what rounding explains.
 _TOLERANCES = {"fp32": 1e-3, "fp16": 0.01, "bf16": 0.03, "int16": 0.01, "int8": 0.02}
@@ -34,73 +37,61 @@ _BLIND_TOLERANCES = {"fp32": 0.01, "fp16": 0.05, "bf16": 0.1, "int16": 0.05, "in
 Entry = dict[str, Any]
 
 
-def bundle_of(run: Run) -> Path | None:
-    """Where the bundle is wanted, if one is."""
-    wanted = run.compiling.bundle if run.compiling else None
-    return None if wanted is None else Path(wanted).resolve()
-
-
-def settle_bundle(run: Run) -> None:
-    """Refuse a bundle that cannot be written, before any long work is done."""
-    if (folder := bundle_of(run)) and run.output:
-        require_room(folder, run.plan.backend, [run.output, *run.job.inputs])
-
-
 def size_name(shapes: Sequence[Sequence[int]]) -> str:
     """Such as 1x3x640x640, with a plus between inputs."""
     return "+".join("x".join(map(str, shape)) or "1" for shape in shapes)[:100] or "model"
 
 
-def write_bundle(run: Run) -> None:
-    """Gather the parts, with samples for each, once every one of the NPU's is compiled."""
-    folder, job, notes = bundle_of(run), run.job, run.report.notes
-    assert folder and run.compiling
-    if not run.builds or not all(each.result.ok for each in run.builds):
-        old = f" {folder} is from an earlier run." if folder.exists() else ""
-        notes.append(f"Warning: no bundle was written, since there is no compiled file.{old}")
-        return
-    if not all(each.result.interface for each in run.builds):
+def write_bundle(
+    job: Job, fitted: Fitted, compiled: Compiled, asked: Settings, draft: Path
+) -> list[str]:
+    """Gather the parts in `draft`, with samples for each, if all are compiled. Returns notes."""
+    assert asked.bundle and asked.build
+    if not compiled.builds or not all(each.result.ok for each in compiled.builds):
+        old = f" {asked.bundle} is from an earlier run." if asked.bundle.exists() else ""
+        return [warning(f"no bundle was written, since there is no compiled file.{old}")]
+    notes: list[str] = []
+    if not all(each.result.interface for each in compiled.builds):
         raise ToolchainError(
             "npuopt cannot tell the compiled file's inputs and outputs, so it cannot write a"
             " bundle. Use the toolchain that it installs, with no vendor option that changes them."
         )
-    run.options.progress("Writing the bundle", None)
-    backend, graph = run.plan.backend, job.original.model.graph
-    specs, builds = input_specs(graph), {each.part: each for each in run.builds}
+    job.options.progress("Writing the bundle", None)
+    backend, graph = fitted.plan.backend, job.original.model.graph
+    specs, builds = input_specs(graph), {each.part: each for each in compiled.builds}
     name = size_name([spec.shape for spec in specs])
-    with staging(folder) as drafts:
-        draft = drafts / folder.name
-        (place := draft / name).mkdir(parents=True)
-        size = {
-            "name": name,
-            "inputs": [
-                {
-                    "name": spec.name,
-                    "shape": spec.shape,
-                    "dtype": spec.dtype.name,
-                    "channel_axis": channel_axis(spec.shape),
-                    "mean": by and by.mean.tolist(),
-                    "std": by and by.std.tolist(),
-                }
-                for spec, by in ((spec, job.by_input.get(spec.name)) for spec in specs)
-            ],
-            "outputs": [value.name for value in graph.outputs],
-            "parts": [
-                _npu_part(builds[part], place) if part.on_npu else _host_part(run, part, place)
-                for part in run.parts
-            ],
-        }
-        entries = {
-            "chip": backend.platform(run.plan.target),
-            "toolchain": f"{backend.title} {backend.version}",
-            "cores": run.compiling.cores,
-            **asdict(run.options.preparation),
-            "sizes": [size],
-        }
-        (draft / "run.py").write_text(runner_text(backend), encoding="utf-8")
-        write_manifest(draft, entries)
-        notes += publish_folder(draft, folder)
-    run.report.bundle = str(run.compiling.bundle)
+    (place := draft / name).mkdir(parents=True)
+    size = {
+        "name": name,
+        "inputs": [
+            {
+                "name": spec.name,
+                "shape": spec.shape,
+                "dtype": spec.dtype.name,
+                "channel_axis": channel_axis(spec.shape),
+                "mean": by and by.mean.tolist(),
+                "std": by and by.std.tolist(),
+            }
+            for spec, by in ((spec, job.by_input.get(spec.name)) for spec in specs)
+        ],
+        "outputs": [value.name for value in graph.outputs],
+        "parts": [
+            _npu_part(builds[part], place)
+            if part.on_npu
+            else _host_part(job, fitted, part, place, notes)
+            for part in fitted.parts
+        ],
+    }
+    entries = {
+        "chip": backend.platform(fitted.plan.target),
+        "toolchain": f"{backend.title} {backend.version}",
+        "cores": asked.build.cores,
+        **asdict(preparation_of(job.options)),
+        "sizes": [size],
+    }
+    (draft / "run.py").write_text(runner_text(backend), encoding="utf-8")
+    write_manifest(draft, entries)
+    return notes
 
 
 def _store(place: Path, part: Part, samples: Sequence[Sequence[Array]]) -> list[str]:
@@ -111,23 +102,25 @@ def _store(place: Path, part: Part, samples: Sequence[Sequence[Array]]) -> list[
     return names
 
 
-def _host_part(run: Run, part: Part, place: Path) -> Entry:
-    graph, runnable = part.model.graph, part.runnable(run.draft_path)
+def _host_part(job: Job, fitted: Fitted, part: Part, place: Path, notes: list[str]) -> Entry:
+    graph, runnable = part.model.graph, part.runnable(fitted.path)
     file, *weights = save(part.model, place / f"{part.name}.onnx", external=False)
     samples = []
     try:
-        inputs = reaching(part, run.parts, run.job.baseline.samples[0])
+        inputs = reaching(part, fitted.parts, job.baseline.samples[0])
         results = runnable.run(inputs)
         outputs = [results[str(value.name)] for value in graph.outputs]
         arrays = [*inputs.values(), *outputs, *outputs]
         if not runnable.stood_in and all(isinstance(x, np.ndarray) for x in arrays):
             samples.append(arrays)
     except CannotRun as error:
-        run.report.notes.append(f"Warning: the self-test leaves out {part.name}: {error}.")
+        notes.append(warning(f"the self-test leaves out {part.name}: {error}."))
     if runnable.refusal:
-        run.report.notes.append(
-            f"Warning: the runner needs an onnxruntime that loads {part.name}, and this one says:"
-            f" {runnable.refusal}"
+        notes.append(
+            warning(
+                f"the runner needs an onnxruntime that loads {part.name}, and this one says:"
+                f" {runnable.refusal}"
+            )
         )
     return {
         "on_npu": False,
@@ -147,7 +140,7 @@ def _npu_part(made: PartBuild, place: Path) -> Entry:
     file, build = (f"{place.name}/{part.name}{end}" for end in (made.artifact.suffix, ".build"))
     shutil.copyfile(made.artifact, place.parent / file)
     request = replace(made.request, feeds=(), expected=())
-    staged = fill(made.source, place.parent / build, made.run.plan.target, request, made.backend)
+    staged = fill(made.source, place.parent / build, made.target, request, made.backend)
     simulated = made.build.outputs
 
     def described(tensors: Sequence[Tensor], ports: Sequence[Port]) -> list[Entry]:
@@ -185,7 +178,7 @@ def _npu_samples(
     made: PartBuild, staged: Staged, simulated: Sequence[Mapping[str, Array]]
 ) -> list[list[Array]]:
     feeds: Sequence[Sample] = made.request.feeds[: len(simulated)] or made.tests()[0]
-    runnable, samples = made.part.runnable(made.run.draft_path), []
+    runnable, samples = made.part.runnable(made.fitted.path), []
     for number, feed in enumerate(feeds):
         exact = runnable.run(normalize(feed, made.feeds.by_input))
         results = (simulated[number] if simulated else exact, exact)

@@ -3,110 +3,77 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 
-from ..codegen import Build, Compiler, Environment, Layer, Request, write_build_folder
-from ..codegen.backend import Handover
-from ..codegen.folder import ModelSource
-from ..codegen.interface import Interface
-from ..errors import ToolchainError
-from ..frontend.normalization import Array, Sample, normalize
-from ..quantize.export import Quantized
-from ..quantize.ranges import collect_ranges
-from ..verify.agreement import AGREES, NOT_CHECKED, OutputCheck
-from ..verify.inputs import made_up_samples
-from ..verify.runtime import CannotRun
-from .chain import Part
-from .feeds import feeds_of
-from .judging import disagreement, judge, judge_by_quantized
-from .options import CompileOptions, judges_by_cosine
-from .run import Run
+from ...codegen import Build, Compiler, Environment, Request, write_build_folder
+from ...codegen.backend import Handover
+from ...codegen.folder import ModelSource
+from ...errors import ToolchainError
+from ...frontend.normalization import Array, Sample, normalize
+from ...quantize.export import Quantized
+from ...quantize.ranges import collect_ranges
+from ...report.compilation import Compilation, OutputCheck
+from ...verify.agreement import AGREES, NOT_CHECKED
+from ...verify.inputs import made_up_samples
+from ...verify.runtime import CannotRun
+from ..chain import Part
+from ..feeds import feeds_of
+from ..fitted import Fitted
+from ..job import Job
+from ..settings import Settings, files_beside
+from .agreement import disagreement, judge, judge_by_quantized
 
 _SPARE_SAMPLES = 8  # To calibrate any layer that the importer adds of its own.
-
-
-@dataclass
-class Compilation:
-    """What --compile did with one part. `dataclasses.asdict` gives plain JSON."""
-
-    toolchain: str
-    precision: str
-    ok: bool = False  # The file was written. `checked` says whether it is known to be right.
-    checked: bool = False  # The simulator ran, and every output agrees.
-    cause: str | None = None  # One line, unless `ok`.
-    artifact: str | None = None
-    log: str | None = None
-    build_folder: str | None = None
-    estimate: int | None = None  # The compiler's own, in `unit`. No board measured it.
-    unit: str = "cycles"
-    milliseconds: float | None = None
-    traffic_kb: float | None = None
-    layers: tuple[Layer, ...] = ()
-    cpu_layers: tuple[Layer, ...] = ()
-    outputs: tuple[OutputCheck, ...] = ()
-    notes: list[str] = field(default_factory=list)
-    advice: str = ""  # What to try next, if the toolchain ran and it is not `ok`.
-    interface: Interface | None = None
-    reference: str = "the original"  # What the simulator is compared with.
-
-
-def files_beside(path: Path, suffix: str) -> tuple[Path, ...]:
-    """The compiled file, its log and the build folder that belong to an ONNX file."""
-    return tuple(path.with_suffix(end) for end in (suffix, suffix + ".log", ".build"))
-
-
-def wants_folder(run: Run) -> bool:
-    """Most users of a toolkit that we cannot install run the script themselves."""
-    return bool(run.compiling and run.compiling.keep_script) or run.plan.backend.python is None
-
-
-def with_settings(request: Request, options: CompileOptions) -> Request:
-    cores, integer_io, others = options.cores, options.integer_io, options.vendor_options
-    return replace(request, cores=cores, integer_io=integer_io, vendor_options=others)
 
 
 class PartBuild:
     """`result` holds what is known so far."""
 
-    def __init__(self, run: Run, part: Part) -> None:
-        assert run.compiling is not None
-        self.run, self.part, self.options = run, part, run.compiling
-        self.backend, self.feeds = run.plan.backend, feeds_of(run, part)
-        self.source: ModelSource = part.path(run.draft_path)
-        suffix = self.backend.suffix_for(run.plan.target)
-        self.artifact, self.log, self.folder = files_beside(part.path(run.draft_path), suffix)
+    def __init__(
+        self, job: Job, fitted: Fitted, asked: Settings, part: Part, made: Quantized | None
+    ) -> None:
+        assert asked.build is not None
+        self.job, self.fitted, self.asked, self.options = job, fitted, asked, asked.build
+        self.part, self.made, self.target = part, made, fitted.plan.target
+        self.backend, self.feeds = fitted.plan.backend, feeds_of(job, fitted, part)
+        self.source: ModelSource = fitted.draft_of(part)
+        suffix = self.backend.suffix_for(self.target)
+        self.artifact, self.log, self.folder = files_beside(fitted.draft_of(part), suffix)
         # A chain has been compared with the original, so each of its parts can stand for that.
-        self.reference = part.runnable(run.draft_path) if run.parts[1:] else run.job.original
+        self.reference = part.runnable(fitted.path) if fitted.parts[1:] else job.original
         self.names = list(dict.fromkeys(str(value.name) for value in part.model.graph.outputs))
-        self.result = Compilation(self.backend.title, run.precision)
+        self.result = Compilation(self.backend.title, asked.precision)
         self.unchecked = "the simulator was turned off"
         self.request = self._request()
         self.exact: Sequence[Sample] = ()  # The float outputs, where the INT8 model's are expected.
         self._unquantised, self._ways = self.request, list[Handover]()
-        if made := run.quantized.get(part):
+        if made:
             self._ways = list(self.backend.ways_to_quantise(part.model.graph))
             self._hand_over(made)
         self.build: Build | None = None
 
     def _request(self) -> Request:
-        job, feeds, limit = self.run.job, self.feeds, self.options.timeout
-        statistics = (job.options.mean, job.options.std) if feeds.by_input else ((), ())
-        ranges = {
-            name: (r.low, r.high) for name, r in collect_ranges(self.part.model.graph).items()
-        }
-        tests = self.tests() if self.options.simulate else ([], [])
-        request = Request(self.run.precision, feeds.raw, *statistics, ranges, *tests, limit, limit)
-        asked = self.run.quantizing.calibration if self.run.quantizing else ""
-        method = asked if asked in self.backend.calibration_methods else ""
-        return with_settings(replace(request, method=method), self.options)
+        options, feeds = self.job.options, self.feeds
+        mean, std = (options.mean, options.std) if feeds.by_input else ((), ())
+        trained = collect_ranges(self.part.model.graph)
+        tests, expected = self.tests() if self.options.simulate else ([], [])
+        return replace(
+            self.asked.request(),
+            calibration=feeds.raw,
+            mean=mean,
+            std=std,
+            ranges={name: (each.low, each.high) for name, each in trained.items()},
+            feeds=tests,
+            expected=expected,
+        )
 
     def _hand_over(self, made: Quantized) -> None:
         """Have the vendor compile the quantiser's result, in the next form that it obeys."""
         request, backend = self._unquantised, self.backend
         if not made.has_integers:
             self._ways = []
-            self.result.precision = self.run.plan.target.precisions[0]
+            self.result.precision = self.target.precisions[0]
             self.request = replace(request, precision=self.result.precision, ranges={})
             return
         if self._ways.pop(0) == "pairs":
@@ -115,7 +82,7 @@ class PartBuild:
             self.source = made.in_floats()
             samples = request.calibration[: _SPARE_SAMPLES if backend.takes_ranges else None]
             request = replace(request, calibration=samples, ranges=made.spans, floats=made.floats)
-        if not judges_by_cosine(self.options):
+        if self.options.min_cosine is None:
             feeds = [normalize(feed, self.feeds.by_input) for feed in request.feeds]
             expected = list(map(made.runnable().run, feeds))
             self.exact, request = request.expected, replace(request, expected=expected)
@@ -145,41 +112,39 @@ class PartBuild:
             self.unchecked = f"onnxruntime gives no fixed result for the original's {ops}"
         return [], []
 
-    def _draft(self, path: Path) -> str:
-        if path not in self.run.drafts:
-            self.run.drafts.append(path)
-        return str(self.run.final(path))
+    def _published(self, draft: Path) -> str:
+        return str((self.asked.output or draft).with_name(draft.name))
 
     def compile(self) -> None:
         """Write the build folder if it is wanted, and run the toolchain if it is there."""
-        run, result = self.run, self.result
+        result = self.result
         if by_input := self.feeds.by_input:
             result.notes.append(
                 f"The compiled file applies the mean and std to {', '.join(map(repr, by_input))}"
                 " itself. Feed it raw values, in the ONNX model's channel order"
-                f" ({run.options.channel_order.upper()})."
+                f" ({self.job.options.channel_order.upper()})."
             )
         self._attempt()
-        while self._ways and self.build and self.build.cause:
+        while self.made and self._ways and self.build and self.build.cause:
             note = (
                 f"The Q/DQ model did not build ({self.build.cause}), so its ranges went in a table."
             )
-            self._hand_over(run.quantized[self.part])
+            self._hand_over(self.made)
             result.notes.append(note)
             self._attempt()
         if self.build:
             self._record(self.build)
 
     def _attempt(self) -> None:
-        run, backend, result = self.run, self.backend, self.result
-        notes, target = [], run.plan.target
-        if wants_folder(run):
+        backend, result = self.backend, self.result
+        notes, target = [], self.target
+        if self.asked.wants_folder:
             notes = write_build_folder(self.source, self.folder, target, backend, self.request)
-            result.build_folder = self._draft(self.folder)
+            result.build_folder = self._published(self.folder)
         doing = "Compiling and simulating" if self.request.feeds else "Compiling"
         try:
             with Compiler(target, backend) as compiler:
-                run.options.progress(f"{doing} with {backend.title}", None)
+                self.job.options.progress(f"{doing} with {backend.title}", None)
                 self.build = compiler.build(self.source, self.artifact, self.request, log=self.log)
         except ToolchainError as error:
             result.cause = str(error)
@@ -190,7 +155,7 @@ class PartBuild:
 
     def _record(self, build: Build) -> None:
         result = self.result
-        result.log = self._draft(self.log)
+        result.log = self._published(self.log)
         result.cause = build.cause and f"{self.backend.title} failed: {build.cause}"
         result.notes += build.notes
         result.interface = build.interface
@@ -211,7 +176,7 @@ class PartBuild:
 
     @property
     def _has_int16(self) -> bool:
-        return "int16" in self.run.plan.target.precisions
+        return "int16" in self.target.precisions
 
     def _checks(self, build: Build) -> list[OutputCheck]:
         if self.exact:
@@ -221,28 +186,27 @@ class PartBuild:
 
     def judge(self) -> None:
         """Compare the simulator's outputs, and decide what becomes of the compiled file."""
-        run, result, build = self.run, self.result, self.build
+        result, build = self.result, self.build
         if build is None:
             return
         if build.ok and build.outputs:
-            run.options.progress("Comparing the simulator with onnxruntime", None)
+            self.job.options.progress("Comparing the simulator with onnxruntime", None)
             checks = self._checks(build)
             result.outputs, result.cause = tuple(checks), disagreement(checks)
             result.checked = all(check.verdict == AGREES for check in checks)
         elif build.ok:
             why = build.not_simulated or self.unchecked
             result.outputs = tuple(OutputCheck(x, NOT_CHECKED, detail=why) for x in self.names)
-        run.outdated.append(run.final(self.artifact))  # It would pass for the new ONNX file's.
-        if result.cause and build.ok and not len(run.job.samples):
+        if result.cause and build.ok and not len(self.job.samples):
             result.advice = (
                 "The simulator ran on made-up inputs, which can be far from what the model was"
                 " trained on. Give real ones with --data. If it still differs, use `npuopt reduce`."
             )
-        elif result.cause and self.part in run.quantized:
+        elif result.cause and self.made:
             result.advice = "Try --calibration vendor, which leaves the scales to the compiler."
-        elif result.cause and build.ok and run.precision == "int8" and self._has_int16:
+        elif result.cause and build.ok and self.asked.precision == "int8" and self._has_int16:
             result.advice = "Try --quantize int16, which is finer and slower, or `npuopt reduce`."
         elif result.cause:
             result.advice = "`npuopt reduce`, with the same flags, finds the nodes at fault."
         else:
-            result.ok, result.artifact = True, self._draft(self.artifact)
+            result.ok, result.artifact = True, self._published(self.artifact)

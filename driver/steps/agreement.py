@@ -8,21 +8,22 @@ from functools import partial
 
 import onnx_ir as ir
 
-from ..codegen import Build, Request
-from ..codegen.request import INTEGERS
-from ..frontend.normalization import Array, Normalization, normalize
-from ..verify import Runnable
-from ..verify.agreement import (
+from ...codegen import Build, Request
+from ...codegen.request import INTEGERS
+from ...frontend.normalization import Array, Normalization, normalize
+from ...report.compilation import OutputCheck
+from ...verify import Runnable
+from ...verify.agreement import (
     AGREES,
     DIFFERS,
     NOT_CHECKED,
-    OutputCheck,
     distance,
     judge_by_cosine,
     judge_by_rounding,
 )
-from ..verify.rounding import SHORT_FLOATS, RoundedRuns, to_short
+from ...verify.rounding import SHORT_FLOATS, RoundedRuns, to_short
 
+_LEAST_COSINE = 0.9  # TPU-MLIR's own default for INT8.
 _LEAST_NOISE = 0.005  # Layers in FP16 add about this much.
 _DOUBTFUL, _FAULTY = 1.7, 3.0
 
@@ -33,7 +34,7 @@ def judge(
     original: Runnable,
     names: Sequence[str],
     by_input: Mapping[str, Normalization],
-    min_cosine: float,
+    min_cosine: float | None,
 ) -> list[OutputCheck]:
     """A verdict on each of the named outputs. The simulator must have finished a sample."""
     done, precision = len(build.outputs), _coarsest_precision(request, original.model.graph)
@@ -45,7 +46,9 @@ def judge(
     for name in names:
         pair = [r[name] for r in request.expected[:done]], [r[name] for r in build.outputs]
         if precision == "int8":
-            checks.append(judge_by_cosine(name, *pair, min_cosine))
+            checks.append(
+                judge_by_cosine(name, *pair, _LEAST_COSINE if min_cosine is None else min_cosine)
+            )
         else:
             checks.append(judge_by_rounding(name, *pair, precision, partial(rounded.of, name)))
     return checks

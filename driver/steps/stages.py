@@ -6,22 +6,22 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
-from ..errors import CheckError
-from ..frontend.interface import settle_output_shapes
-from ..irgraph.kinds import QUANTISERS
-from ..irgraph.names import free_numbered_names, make_names_plain, origin
-from ..irgraph.query import static_shape
-from ..irgraph.store import share_equal_constants
-from ..passes.limits.tensors import static_shapes
-from ..quantize.ranges import collect_ranges
-from ..report.data import Problem
-from ..rewrite.constraint import Severity, Violation
-from ..rewrite.ledger import problem
-from ..rewrite.loop import Rewriter
-from ..rewrite.rule import Stage
-from ..rewrite.target import Target
+from ...errors import CheckError
+from ...frontend.interface import settle_output_shapes
+from ...irgraph.kinds import QUANTISERS
+from ...irgraph.names import free_numbered_names, make_names_plain, origin
+from ...irgraph.query import static_shape
+from ...irgraph.store import share_equal_constants
+from ...passes.limits.tensors import static_shapes
+from ...quantize.ranges import collect_ranges
+from ...report.data import Problem
+from ...rewrite.constraint import Severity, Violation
+from ...rewrite.ledger import problem
+from ...rewrite.loop import Rewriter
+from ...rewrite.rule import Stage
+from ...rewrite.target import Target
+from ..plan import Plan
 from .opsets import settle_opset
-from .plan import Plan
 from .timing import predict
 
 _STEPS = {

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from ..errors import CheckError
-from ..irgraph import facts
-from ..irgraph.edit import detach
-from ..irgraph.names import origin
-from ..irgraph.query import Declined
-from ..irgraph.regions import number_nodes
-from ..irgraph.schemas import opset_of
-from ..irgraph.store import ir_version_for
-from ..passes.opset import PASS
-from ..passes.opset.respell import is_spelled_alike, respell
-from ..rewrite.loop import Rewriter
-from ..rewrite.rule import Builder
+from ...errors import CheckError
+from ...irgraph import facts
+from ...irgraph.edit import detach
+from ...irgraph.names import origin
+from ...irgraph.query import Declined
+from ...irgraph.regions import number_nodes
+from ...irgraph.schemas import opset_of
+from ...irgraph.store import ir_version_for
+from ...passes.opset import PASS
+from ...passes.opset.respell import is_spelled_alike, respell
+from ...rewrite.loop import Rewriter
+from ...rewrite.rule import Builder
 
 
 def _obstacles(rewriter: Rewriter, opset: int) -> dict[ir.Node, str]:

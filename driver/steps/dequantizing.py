@@ -4,29 +4,27 @@ from __future__ import annotations
 
 import math
 
-from ..errors import CheckError
-from ..irgraph.store import save
-from ..quantize.dequantize import dequantize
-from ..verify.agreement import DIFFERS, judge_by_cosine
-from .baseline import Baseline
-from .run import Run
+from ...errors import CheckError
+from ...irgraph.store import save
+from ...quantize.dequantize import dequantize
+from ...report.record import warning
+from ...verify.agreement import DIFFERS, judge_by_cosine
+from ..baseline import Baseline
+from ..job import Job
 
 
-def dequantize_model(run: Run) -> Baseline:
-    """From here on, exact means equal to the float model. Returns the quantised one's results."""
-    job, quantised = run.job, run.job.baseline
+def dequantize_model(job: Job) -> Job:
+    """From here on, exact means equal to the float model."""
     model, path = job.load(), job.scratch / "dequantized.onnx"
-    job.ranges = dequantize(model)
+    ranges = dequantize(model)
     model.ir_version = max(4, model.ir_version)
     save(model, path)
-    job.start_from(path)
-    job.renew_baseline()
-    return quantised
+    return _measured(job.starting_from(path).with_own_baseline(ranges), job.baseline)
 
 
-def measure_dequantizing(run: Run, quantised: Baseline) -> None:
+def _measured(job: Job, quantised: Baseline) -> Job:
     """Hold the float model's outputs to the quantised one's. Raises CheckError if they are far."""
-    job, floats = run.job, run.job.baseline
+    floats = job.baseline
     note = f"--dequantize removed the quantisers and kept {len(job.ranges)} ranges. It is not exact"
     is_comparable = floats.expected and quantised.expected and not quantised.original.stood_in
     checks = [
@@ -41,19 +39,18 @@ def measure_dequantizing(run: Run, quantised: Baseline) -> None:
         if x.error is not None or x.verdict == DIFFERS
     }
     if not errors:
-        job.notes.append(f"Warning: {note}, and the difference could not be measured.")
-        return
+        return job.noting(warning(f"{note}, and the difference could not be measured."))
     name, error = max(errors.items(), key=lambda item: item[1])
     data = "your samples" if quantised.is_real else "random inputs"
     change = f"on {data}, the outputs differ by a relative L2 error of up to {error:.2g} ({name})"
-    job.notes.append(f"{note}: {change}.")
-    limit = run.options.bounds.max_dequantize_error
+    job = job.noting(f"{note}: {change}.")
+    limit = job.source.bounds.max_dequantize_error
     if 100 * error <= limit:
-        return
+        return job
     if quantised.is_real:
         raise CheckError(
             f"--dequantize is too far from the quantised model: {change}, and the limit is"
             f" {limit}%. Export the model in floats, or accept that with"
             " --limit max_dequantize_error=off. Nothing was written."
         )
-    run.doubt = f"--dequantize is in doubt: {change}; give real samples with --data"
+    return job.noting(doubt=f"--dequantize is in doubt: {change}; give real samples with --data")

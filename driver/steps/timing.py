@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 
 import onnx_ir as ir
 
-from ..passes.speed.costs import precisions
-from ..report.data import PredictedTime
-from ..rewrite.target import Target
+from ...passes.speed.costs import precisions
+from ...report.data import PredictedTime
+from ...rewrite.target import Target
 
 
 def predict(graphs: Sequence[ir.Graph], target: Target) -> dict[str, float]:

@@ -6,9 +6,9 @@ from collections.abc import Collection, Iterable, Sequence
 
 import onnx_ir as ir
 
-from ..irgraph.query import is_constant, is_random, reads
-from ..irgraph.regions import ancestors
-from ..irgraph.shapes import SOURCE
+from .query import is_constant, is_random, reads
+from .regions import ancestors
+from .shapes import SOURCE
 
 
 def live_nodes(graph: ir.Graph, also: Collection[ir.Node] = ()) -> list[ir.Node]:

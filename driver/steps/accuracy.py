@@ -3,52 +3,57 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import asdict
 
 import numpy as np
 
-from ..verify.inputs import Sample
-from ..verify.runtime import CannotRun
-from ..verify.tasks import Classes, Measure, Outputs, Signal, Task, with_labels
-from .chain import Chain
-from .feeds import Feeds
-from .options import judges_by_cosine
-from .quantizing import FEWEST_TO_MEASURE, Quantizing, limit_of, output_names
-from .run import Run
+from ...report.accuracy import Accuracy
+from ...verify.inputs import Sample
+from ...verify.runtime import CannotRun
+from ...verify.tasks import Classes, Measure, Outputs, Signal, Task, with_labels
+from ..chain import Chain
+from ..feeds import Feeds
+from ..fitted import Fitted
+from ..job import Job
+from ..settings import Settings
+from .quantizing import FEWEST_TO_MEASURE, Quantizing, Scaled, limit_of
 
 _FEWEST_SURE = 200  # Samples. With fewer, more of them is worth a try.
 
 
-def measure_accuracy(run: Run, work: Quantizing | None) -> None:
-    """Put the figures in the report, and fail the run if the loss is over the limit."""
-    if work is None:
-        return
-    accuracy, task, count = work.accuracy, work.task, len(run.job.samples)
+def measure_accuracy(job: Job, fitted: Fitted, scaled: Scaled, asked: Settings) -> Accuracy | None:
+    """The figures of the Q/DQ model, and whether its loss is within the limit."""
+    if (work := scaled.work) is None:
+        return None
+    accuracy, task, count = work.accuracy, work.task, len(job.samples)
     accuracy.task, accuracy.samples = task.name, len(work.roles.held_out)
     if work.roles.held_out:
-        found = _measure(run, work, task, work.roles.held_out)
+        found = _measure(job, fitted, scaled, work, task, work.roles.held_out)
     else:
         doubt = f"that takes {FEWEST_TO_MEASURE} samples, and --data has {count}"
-        found = Measure(_measure(run, work, Signal(), range(min(count, 4))).figures, None, doubt)
+        found = Measure(
+            _measure(job, fitted, scaled, work, Signal(), range(min(count, 4))).figures, None, doubt
+        )
     accuracy.figures, accuracy.doubt = list(map(str, found.figures)), found.doubt
     accuracy.values = {figure.name: figure.value for figure in found.figures}
     limit = limit_of(work)
     accuracy.limit = (
         f"at least {-limit:g} dB" if task.in_decibels else f"at most {limit:g} points lost"
     )
-    if judges_by_cosine(run.compiling):
+    if asked.build and asked.build.min_cosine is not None:
         accuracy.limit = "--min-cosine alone"
     elif found.shortfall is not None and not found.shortfall <= limit:
-        accuracy.ok, accuracy.advice = False, _advice(run, work)
-    run.report.accuracy = asdict(accuracy)
+        accuracy.ok, accuracy.advice = False, _advice(job, fitted, asked, work)
+    return accuracy
 
 
-def _measure(run: Run, work: Quantizing, task: Task, indices: Sequence[int]) -> Measure:
-    job, names = run.job, output_names(run)
-    floats = Chain(run.parts, run.draft_path)
+def _measure(
+    job: Job, fitted: Fitted, scaled: Scaled, work: Quantizing, task: Task, indices: Sequence[int]
+) -> Measure:
+    names = list(job.before.outputs)
+    floats = Chain(fitted.parts, fitted.path)
     integers = [
-        (part, run.quantized[part].runnable() if part.on_npu else part.runnable(run.draft_path))
-        for part in run.parts
+        (part, scaled.made[part].runnable() if part.on_npu else part.runnable(fitted.path))
+        for part in fitted.parts
     ]
 
     def in_floats(sample: Sample) -> Outputs:
@@ -76,11 +81,11 @@ def _measure(run: Run, work: Quantizing, task: Task, indices: Sequence[int]) -> 
     return with_labels(found, *np.array(hits).T) if hits else found
 
 
-def _advice(run: Run, work: Quantizing) -> str:
+def _advice(job: Job, fitted: Fitted, asked: Settings, work: Quantizing) -> str:
     """The likeliest cures first."""
-    target, options = run.plan.target, work.options
+    target, options = fitted.plan.target, work.options
     chip, cures = target.integers, []
-    if run.traps and not run.options.split_host and chip and chip.only_integers:
+    if fitted.traps and not asked.options.split_host and chip and chip.only_integers:
         cures.append("--split-host, which decodes the outputs in floats on the host")
     if options.ranges is not None:
         cures.append("leaving out --ranges")
@@ -88,7 +93,7 @@ def _advice(run: Run, work: Quantizing) -> str:
         cures.append(
             f"--max-slowdown {max(100, 3 * options.max_slowdown):g}, for more float layers"
         )
-    if len(run.job.samples) < _FEWEST_SURE:
+    if len(job.samples) < _FEWEST_SURE:
         cures.append(f"{_FEWEST_SURE} typical samples, with the board's --mean, --std and --resize")
     if target.precisions[0] != "int8":
         cures.append(f"--compile --quantize {target.precisions[0]}")

@@ -1,0 +1,59 @@
+"""What the options say of how a model and its pictures are read."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from ..errors import InputError
+from ..frontend.arguments import parse_input_shape
+from ..frontend.images import Preparation
+from ..frontend.interface import GivenShapes
+from ..frontend.normalization import check_statistics
+from ..frontend.pytorch import TorchOptions
+from ..frontend.source import ModelLike, Source, as_onnx
+from ..rewrite.bounds import Bounds
+from .options import InputOptions
+
+BOUND_NAMES = tuple(each.name for each in fields(Bounds))
+
+
+def shapes_of(given: Mapping[str, Sequence[int]] | Sequence[Any]) -> GivenShapes:
+    """`input_shapes` as pairs: it may be a mapping, one shape, or a list of shapes or texts."""
+    try:
+        if isinstance(given, Mapping):
+            return [(name, tuple(map(int, sizes))) for name, sizes in given.items()]
+        if isinstance(given, str) or (len(given) and not isinstance(given[0], Sequence)):
+            given = [given]
+        return [
+            parse_input_shape(item) if isinstance(item, str) else (None, tuple(map(int, item)))
+            for item in given
+        ]
+    except (TypeError, ValueError):
+        raise InputError("input_shapes takes whole numbers: {'x': [1, 3, 224, 224]}.") from None
+
+
+def preparation_of(options: InputOptions) -> Preparation:
+    """How pictures become inputs."""
+    return Preparation(options.channel_order.lower(), (options.resize or "stretch").lower())
+
+
+def bounds_of(options: InputOptions) -> Bounds:
+    """npuopt's own limits, with those of `limits` in place."""
+    given = {name: value for name, value in options.limits.items() if name in BOUND_NAMES}
+    return Bounds(**{name: 2**62 if value is None else value for name, value in given.items()})
+
+
+def open_model(model: ModelLike, options: InputOptions, scratch: Path) -> Source:
+    """The model as these options prepare it. Mistakes in them are refused first."""
+    check_statistics(options.mean, options.std)
+    preparation_of(options)
+    shapes, folder = (
+        shapes_of(options.input_shapes),
+        Path(options.source) if options.source else None,
+    )
+    torch = TorchOptions(shapes, options.trust_pickle, folder, options.factory, options.command)
+    file, notes = as_onnx(model, torch, scratch)
+    return Source(file, shapes, options.input_values, options.outputs, bounds_of(options), notes)
