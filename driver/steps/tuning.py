@@ -23,7 +23,7 @@ from ..job import Job
 from ..options import DEFAULT_TIMEOUT
 from ..plan import make_plan, spelled
 from ..plugins import load_extensions
-from ..settings import Settings
+from ..settings import Settings, plan_in
 from .fitting import fit
 from .stages import is_quantised
 
@@ -105,7 +105,7 @@ class _Tuner:
         options = replace(options, skip=[*options.skip, *skip], enable=[*options.enable, *enable])
         plan = make_plan(self._target, replace(options, limits={}))  # The target has them already.
         asked = self._asked
-        plan = replace(plan, only_int8=asked.plan.only_int8)
+        plan = plan_in(asked.precision, plan, options, quantizes=asked.quantizes)
         try:
             fitted = fit(
                 self._job,

@@ -5,12 +5,14 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from compiler_graphs import model_of, node, normal, small_net
+from compiler_graphs import model_of, node, normal, pictures, small_net
 from misfit_models import nms_detector
 
 import npuopt
 from npuopt.cli.main import main
 from npuopt.codegen import Estimate
+from npuopt.driver.budget import OutOfTime
+from npuopt.driver.steps import tuning as tuning_step
 from npuopt.driver.steps.tuning import objection
 from npuopt.report.compilation import Layer
 from npuopt.report.html import render
@@ -109,3 +111,19 @@ def test_a_budget_that_ends_leaves_the_defaults(installed):
     report = npuopt.optimize(patch_embedding(), installed("rk3588"), tune=True, budget=1e-9).report
     assert report.exit_code == 0 and not report.tuning["finished"] and not report.tuning["flags"]
     assert "budget ended" in report.tuning["summary"]
+
+
+@pytest.mark.vendor
+def test_every_trial_keeps_the_passes_that_the_quantiser_needs(installed, monkeypatch):
+    plans, real = [], tuning_step.fit
+
+    def first_trial(job, plan, *rest, **more):
+        plans.append([each.name for each in plan.passes])
+        real(job, plan, *rest, **more)
+        raise OutOfTime
+
+    monkeypatch.setattr(tuning_step, "fit", first_trial)
+    int8 = {"data": pictures(4), "quantize": npuopt.QuantizeOptions()}
+    npuopt.optimize(small_net()[0], installed("bm1684"), tune=True, **int8)
+
+    assert "merge-pointwise" in plans[0]
