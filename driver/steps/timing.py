@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from ...passes.speed.costs import precisions
 from ...report.data import PredictedTime
+from ...rewrite.cost import NO_COST_MODEL
 from ...rewrite.target import Target
 
 
@@ -20,7 +21,8 @@ def times_of(
     graphs: Sequence[ir.Graph], target: Target, before: Mapping[str, float | None]
 ) -> list[PredictedTime]:
     """The times of a result, beside those of the model that it was made from."""
-    chip = target.engine
+    if (chip := target.engine) is NO_COST_MODEL:
+        return []
     return [
         PredictedTime(precision, before.get(precision), after, chip.error, chip.source)
         for precision, after in predict(graphs, target).items()

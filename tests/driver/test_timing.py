@@ -66,3 +66,7 @@ def test_a_cheap_tail_stays(split_host):
     before = model("float[1,256,8,8] x", "t = Conv(x, w) y = Flatten(t)", w=(8, 256, 7, 7))
     result = npuopt.optimize(before, "rk3588", split_host=split_host)
     assert result.post is None and not any("would save" in note for note in result.report.notes)
+
+
+def test_a_chip_with_no_cost_model_gets_no_time():
+    assert npuopt.optimize(block("stem")[0], npuopt.Target(name="mine")).report.times == []
