@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
 
 import onnx_ir as ir
 
+from ..errors import unknown_name
 from ..files import scratch_folder
 from ..frontend.interface import describe
 from ..frontend.source import ModelLike, Source
@@ -20,8 +20,9 @@ from ..verify.noise import jitter
 from ..verify.runtime import CannotRun
 from ..verify.tally import difference
 from .baseline import Baseline, checked_samples, original_of, user_data
-from .options import Options
-from .reading import open_model
+from .options import InputOptions
+from .reading import BOUND_NAMES, open_model
+from .rows import taking
 
 
 @dataclass(frozen=True)
@@ -44,21 +45,28 @@ class Comparison:
         return self.verdict == "verified"
 
 
-def compare(first: ModelLike, second: ModelLike, **options: Any) -> Comparison:
+@dataclass(frozen=True)
+class _Compare(InputOptions):
+    first: ModelLike
+    second: ModelLike
+
+
+@taking(_Compare)
+def compare(options: _Compare) -> Comparison:
     """Run both models on the same inputs. It takes the input keywords of `optimize`."""
-    settings = Options(**options)
+    for name in sorted(set(options.limits) - set(BOUND_NAMES)):
+        raise unknown_name("limit, for a comparison,", name, BOUND_NAMES)
+    models = options.first, options.second
     with scratch_folder() as scratch:
         folders = [scratch / name for name in "ab"]
         for folder in folders:
             folder.mkdir()
-        sources = [
-            open_model(model, settings, folder) for model, folder in zip((first, second), folders)
-        ]
+        sources = [open_model(model, options, folder) for model, folder in zip(models, folders)]
         old, new = _load_alike(*sources)
         if mismatch := _interface_mismatch(old.graph, new.graph):
             return Comparison("refuted", None, 0.0, mismatch)
-        data = user_data(old.graph, settings)
-        real = checked_samples(data.samples, old.graph, settings)
+        data = user_data(old.graph, options)
+        real = checked_samples(data.samples, old.graph, options)
         baseline = Baseline.of(original_of(sources[0], old.graph), old.graph, real)
         other = original_of(sources[1], new.graph)
         found = baseline.compare(other)

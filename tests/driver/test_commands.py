@@ -287,3 +287,13 @@ def test_a_terminal_shows_progress():
     assert child.returncode == 0
     assert "━" in shown.decode()
     assert b"Legal for rk1808" in shown
+
+
+def test_compare_takes_only_the_keywords_that_it_uses():
+    same = onnx.parser.parse_model(
+        '<ir_version: 8, opset_import: ["" : 13]> g (float x) => (float y) { y = Relu(x) }'
+    )
+    with pytest.raises(TypeError, match="skip"):
+        npuopt.compare(same, same, skip=["nonsense"], tune=True)
+    with pytest.raises(npuopt.InputError, match="max_stride"):
+        npuopt.compare(same, same, limits={"max_stride": 3})
