@@ -38,7 +38,8 @@ def run(args: argparse.Namespace) -> int:
             say(console, f"{backend.name:<9} {backend.title}: {_state(Environment(backend))}")
         return 0
     if not backends:
-        raise InputError("Say which toolchain to install: rknn2 (Rockchip) or tpu-mlir (Sophgo).")
+        known = " or ".join(each.name for each in BACKENDS if each.python)
+        raise InputError(f"Say which toolchain to install: {known}.")
     for backend in backends:
         place, show = Environment(backend), partial(say, console)
         with console.status("Working"):

@@ -59,8 +59,7 @@ def make_names_unique(graph: ir.Graph) -> None:
 
 
 def free_numbered_names(graph: ir.Graph) -> None:
-    """Rename a weight "w_1" that stands beside a "w". TPU-MLIR needs such names for the copies
-    that it makes of a weight with several readers, and aborts if one is taken."""
+    """Rename a weight "w_1" that stands beside a "w", so that a compiler can use that name."""
     stored = dict(graph.initializers)
     fresh = Names(value.name for value in all_values(graph))
     for name, value in stored.items():

@@ -84,6 +84,7 @@ class CostModel(ABC):
     max_stride: int
     max_dilation: int
     max_pad: int = 15
+    channel_group: int = 1  # So many channels fill whole groups of memory, in every precision.
     dilation_surplus: float  # What each axis that is dilated further multiplies the work by.
 
     def node(self, node: ir.Node, precision: str) -> float:

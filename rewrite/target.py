@@ -46,6 +46,7 @@ class Target:
     per_channel_scales: bool = True
     integers: Integers | None = None  # None leaves INT8 to the vendor's own calibration.
     plain_names: bool = False  # Whether inner names must avoid most punctuation.
+    numbers_copies: bool = False  # Whether its compiler calls its copies of a weight "w" "w_1".
     # Shown after a run in which the pass of that name rewrote something.
     remarks: Mapping[str, str] = field(default_factory=dict)
 

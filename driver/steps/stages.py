@@ -63,7 +63,8 @@ def rewrite(model: ir.Model, plan: Plan, rewriter: Rewriter) -> list[Problem]:
             break
     else:
         raise CheckError("The rules loop: they never stop changing the model. Try --skip.")
-    free_numbered_names(model.graph)
+    if plan.target.numbers_copies:
+        free_numbered_names(model.graph)
     settle_output_shapes(model.graph)
     problems = _problems(model, plan, rewriter, stubborn)
     if plan.target.plain_names:

@@ -32,7 +32,6 @@ from .layouts import Moves, Sweep, by_axis, rearranged
 from .projections import linear, linear_layer
 
 _LARGEST_MASK = 2**20  # Elements.
-_HEAD_GROUP = 16  # Channels. Whole groups of memory in INT8 and in FP16.
 
 
 def _is_product_of_tensors(node: ir.Node) -> bool:
@@ -179,7 +178,7 @@ def widen_the_heads(node: ir.Node, new: Builder) -> Replacement:
     if attention is None or attention.side:
         return None
     width = shape(attention.values)[-1]
-    wider = width + -width % _HEAD_GROUP
+    wider = width + -width % new.target.engine.channel_group
     if wider == width or shape(attention.scores.inputs[0])[-1] != width:
         return None
     runs = by_axis(merging.runs(), shape(node.inputs[0]))

@@ -30,7 +30,6 @@ from .following import Forms, elementwise, follow, is_per_channel
 
 _LONGEST_ACTIVATION = 6  # Nodes.
 _MOST_PARTS = 8
-_GROUP = 16  # Channels. Whole groups of memory in INT8 and in FP16.
 
 
 def _dense_conv(node: ir.Node | None) -> Conv | None:
@@ -186,10 +185,10 @@ def pad_the_parts(node: ir.Node, new: Builder) -> Replacement:
     after = [_dense_conv(each) for each in readers(joined, "Conv")]
     if axis_of(node) != 1 or len(after) != use_count(joined) or not all(after):
         return None
-    widths = [shape(part)[1] for part in parts]
-    if len(parts) > _MOST_PARTS or not any(width % _GROUP for width in widths[:-1]):
+    widths, group = [shape(part)[1] for part in parts], new.target.engine.channel_group
+    if len(parts) > _MOST_PARTS or not any(width % group for width in widths[:-1]):
         return None
-    orders = [np.arange(width + -width % _GROUP) % width for width in widths[:-1]]
+    orders = [np.arange(width + -width % group) % width for width in widths[:-1]]
     padded = []
     for part, order in zip(parts, orders):
         conv = _activated_conv(part) if used_once(part) else None

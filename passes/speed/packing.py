@@ -28,6 +28,7 @@ from ...irgraph.query import (
 )
 from ...irgraph.views import Conv, Window, slice_ranges
 from ...rewrite.rule import Builder, Replacement, rule
+from ..faults.rows import max_cpu_gate
 from ..faults.transposed import no_transposed_bias
 from .branches import with_fewer_groups
 from .costs import fastest, precisions, time_between
@@ -35,7 +36,6 @@ from .following import Forms, elementwise, follow, is_per_channel
 
 _UNPACKED = (1, 1)
 _SMALLEST_MAP = 1024  # Pixels. On a smaller one there is too little to gain.
-_LONGEST_GATE = 8192  # Pixels of one channel that RKNN can broadcast after a Reshape.
 _MOST_WEIGHTS = 500_000  # Of one packed layer, before its kernel changes.
 
 
@@ -195,8 +195,8 @@ def _unpacked(old: ir.Value, packed: ir.Value, new: Builder) -> ir.Value:
     if (height, width) == _UNPACKED:
         return packed
     is_spread = any(shape(node.outputs[0])[1] > 1 for node in readers(old, *ARITHMETIC))
-    is_long = math.prod(shape(old)[2:]) > _LONGEST_GATE
-    require(not (channels == 1 and is_spread and is_long), "RKNN cannot build such a large gate")
+    is_long = math.prod(shape(old)[2:]) > (new.target.limit(max_cpu_gate) or math.inf)
+    require(not (channels == 1 and is_spread and is_long), "it would leave too large a gate")
     blocks = new.reshape(packed, (batch * channels, height, width, *shape(packed)[2:]))
     ways = [new.reshape(new.transpose(blocks, [0, 3, 1, 4, 2]), shape(old))]
     if height == width:

@@ -34,6 +34,7 @@ _BM1684 = Target(
     preferences=BM1684_PREFERENCES,
     engine=ENGINES["bm1684"],
     per_channel_scales=False,
+    numbers_copies=True,  # It aborts if such a name is taken.
     integers=integers.BM1684,
 )
 

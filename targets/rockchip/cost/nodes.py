@@ -86,6 +86,7 @@ class RockchipCost(CostModel):
     int8_lanes: Lanes
     float_lanes: Lanes
     cpu_operators: frozenset[str] = frozenset()
+    channel_group: int = stored_channels(1)
     max_stride: int = 7
     max_dilation: int = 31
     dilation_surplus: float = 1.5
