@@ -46,3 +46,34 @@ def test_no_modules_import_each_other():
     graph = {file: set(imported(file)) - {file} for file in files}
     assert sum(map(len, graph.values())) > len(files)
     TopologicalSorter(graph).prepare()
+
+
+def test_only_lists_of_plugins_are_imported_by_name():
+    """Such an import could close a circle that the test above does not see."""
+    by_name = re.compile(r"import_module\(f?\"\.")
+    found = {
+        x.relative_to(ROOT).as_posix() for x in SOURCES if by_name.search(x.read_text("utf-8"))
+    }
+    assert found == {"targets/__init__.py", "cli/main.py"}
+
+
+VENDORS = re.compile(
+    r"rknn|rockchip|sophgo|sophon|tpu.?mlir|bmodel|cvimodel|\b(rk|rv|bm|cv)\d{3}", re.I
+)
+
+
+def words_of_code(file):
+    """Its names and strings, without comments, docstrings and the help of flags."""
+    tree = ast.parse(file.read_text(encoding="utf-8"))
+    nodes = list(ast.walk(tree))
+    prose = {x.value for x in nodes if isinstance(x, ast.Expr)}
+    prose |= {x.value for x in nodes if isinstance(x, ast.keyword) and x.arg == "help"}
+    for node in nodes:
+        if node not in prose:
+            yield from (value for _, value in ast.iter_fields(node) if isinstance(value, str))
+
+
+def test_no_vendor_is_named_outside_its_folder():
+    signatures = ROOT / "frontend/foreign.py"
+    files = [x for x in SOURCES if ROOT / "targets" not in x.parents and x != signatures]
+    assert not [(x.name, word) for x in files for word in words_of_code(x) if VENDORS.search(word)]
