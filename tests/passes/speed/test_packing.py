@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from text_models import model
 
+from npuopt.passes.faults.rows import max_cpu_gate
 from npuopt.passes.speed.packing import pack_pixels
 from npuopt.testing import assert_declines, assert_rewrites, builders, op_types
 
@@ -101,4 +102,5 @@ def test_a_batchnorm_is_packed_with_its_map(net, width):
 def test_a_large_spatial_gate_is_left_unpacked():
     body = "t = Conv<pads=[1,1,1,1]>(x, w) s = Sigmoid(t) y = Mul(x, s)"
     before = model("float[1,4,128,128] x", body, w=(1, 4, 3, 3))
-    assert_declines(pack_pixels, before, "large gate", target=WIDE)
+    chip = WIDE.derive("gated", add=[max_cpu_gate.at(8192, source="a test")])
+    assert_declines(pack_pixels, before, "large gate", target=chip)
