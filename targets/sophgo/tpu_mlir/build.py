@@ -7,6 +7,7 @@ commands as it runs them. Samples in test/, if there are any, then go through th
 import importlib
 import json
 import os
+import re
 import runpy
 import signal
 import subprocess
@@ -23,6 +24,8 @@ KEEPS_RANGE = (
     "AvgPool Concat Depth2Space Flatten Interp MaxPool Permute Relu Reshape Slice Squeeze Tile "
     "Unsqueeze Upsample"
 )
+# On BM1684 these saturate as signed numbers unless they have a Relu, whatever their result's type.
+SIGNED_WITHOUT_RELU = r'"top\.(Add|AddConst|Conv|MatMul|Mul|MulConst|Scale|Sub|SubConst)"'
 
 
 def preload() -> None:
@@ -111,6 +114,30 @@ def calibration_rows(settings: Dict[str, Any]) -> Dict[str, List[float]]:
     return rows
 
 
+def avoid_saturation(tops: Dict[str, float]) -> List[str]:
+    """Keep BM1684 from stopping uint8 results at 127. `tops` has their layers' greatest values.
+
+    A Relu does that, and changes no uint8. Returns the layers that only floats will help.
+    """
+    with open("model.mlir") as file:
+        lines = file.readlines()
+    labels = dict(re.findall(r'^(#loc\d+) = loc\("(.*)"\)', "".join(lines), re.MULTILINE))
+    floats = []
+    for index, line in enumerate(lines):
+        place = re.search(r"loc\((#loc\d+)\)$", line)
+        name = labels.get(place.group(1), "") if place else ""
+        if name not in tops or not re.search(SIGNED_WITHOUT_RELU, line):
+            continue
+        added = re.search(r'"top\.AddConst".*const_val = ([-+.\deE]+) ', line)
+        if added and 255 * float(added.group(1)) > 127 * tops[name]:
+            floats.append(name)
+        else:
+            lines[index] = line.replace("do_relu = false", "do_relu = true")
+    with open("model.mlir", "w") as file:
+        file.writelines(lines)
+    return floats
+
+
 def quantisation_flags(settings: Dict[str, Any]) -> List[str]:
     rows = calibration_rows(settings)
     with open("calibration_table", "w") as file:
@@ -122,6 +149,9 @@ def quantisation_flags(settings: Dict[str, Any]) -> List[str]:
     # The calibrator lists the layers that it knows to suffer, such as a YOLO's last Concat.
     if not settings["ranges_are_complete"] and os.path.exists("shape_pattern_qtable"):
         modes.update({row[0]: row[1] for row in table_rows("shape_pattern_qtable")})
+    if settings["chip"] == "bm1684":
+        tops = {name: row[0] for name, row in rows.items() if row[1] >= 0 and name not in modes}
+        modes.update(dict.fromkeys(avoid_saturation(tops), mode))
     if modes:
         with open("quantize_table", "w") as file:
             file.writelines("{} {}\n".format(*entry) for entry in modes.items())
