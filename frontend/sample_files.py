@@ -46,10 +46,16 @@ def _is_shown(path: Path) -> bool:
     return not path.name.startswith(".") and path.name.lower() not in _LITTER
 
 
+def natural_order(path: Path) -> tuple[list[str | int], str]:
+    """A key that sorts 2.npy before 10.npy, as people count and file managers list."""
+    pieces = re.split(r"([0-9]+)", path.name)
+    return [int(piece) if index % 2 else piece for index, piece in enumerate(pieces)], path.name
+
+
 def _walk(folder: Path, entered: set[Path]) -> Iterator[Path]:
     """Every file below, and the folders that are not entered: hidden ones, and those seen."""
     entered.add(folder.resolve())
-    for path in sorted(folder.iterdir()):
+    for path in sorted(folder.iterdir(), key=natural_order):
         if path.is_dir() and _is_shown(path) and path.resolve() not in entered:
             yield from _walk(path, entered)
         elif path.is_dir() or _is_shown(path):

@@ -235,7 +235,11 @@ def test_the_range_table_survives_a_round_trip(tmp_path):
         ('"version": 1', '"version": 3', "version 3"),
         ("25.4", "-3", "low <= high"),
         ("25.4", "NaN", "finite"),
-        ("25.4", '"big"', "not a range table"),
+        ("25.4", '"big"', "'x' needs a number as its `high`"),
+        ('"high"', '"hihg"', "no key 'hihg'. Did you mean 'high'"),
+        ('"high"', '"high": 1, "high"', "'high' is there twice"),
+        ('"ranges"', '"float": ["x"], "ranges"', "no key 'float'. Did you mean 'floats'"),
+        ('"ranges"', '"floats": "x", "ranges"', "`floats` must be a list"),
         ("}", "", "not a range table"),
     ],
 )
