@@ -44,6 +44,7 @@ from fault_models import (
     tied_autoencoder,
     times_peak_token,
     two_embeddings,
+    two_way_gru,
     window_partition,
     written_norm,
 )
@@ -271,6 +272,20 @@ FAULTS = {
     "reset before linear": Fault("reset_after_linear", BM, recurrent("GRU"), SEQUENCE),
     "loud gru": Fault(
         "no_single_step_gru", BM, chain(one("Mul", 300.0), recurrent(**GRU)), (1, 1, 16)
+    ),
+    "loud gru of several steps": Fault(
+        "max_gru_gate", BM, chain(one("Mul", 300.0), recurrent(**GRU)), SEQUENCE
+    ),
+    "batch both ways": Fault("single_two_way_gru_batch", BM, two_way_gru, (3, 2, 16)),
+    "wide dense layer": Fault(
+        "whole_last_lane", BM, one("MatMul", (8, 8190)), (1, 8), precision="int8"
+    ),
+    "norm of a large map": Fault(
+        "max_aligned_norm_map",
+        RK,
+        one("InstanceNormalization", (16,), (16,)),
+        (1, 16, 130, 144),
+        precision="int8",
     ),
     "reverse gru": Fault("forward_recurrence", BM, recurrent(**GRU, direction="reverse"), SEQUENCE),
     "state without bias": Fault(

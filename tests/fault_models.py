@@ -257,4 +257,12 @@ def gated_by(step):
 BORDER = one("Pad", [0, 0, 1, 1, 0, 0, 1, 1])
 CAP = one("Clip", 0.0, 0.25)
 SEQUENCE = (5, 1, 16)
+
+
+def two_way_gru(net, x):
+    settings = {"hidden_size": 8, "direction": "bidirectional", "linear_before_reset": 1}
+    weights = net.weight(2, 24, 16) / 4, net.weight(2, 24, 8) / 3, net.weight(2, 48)
+    return net.reshape(net.op("GRU", net.op("Tanh", x), *weights, **settings), (3, 32))
+
+
 GRU = {"op_type": "GRU", "linear_before_reset": 1}

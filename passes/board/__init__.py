@@ -30,7 +30,6 @@ PASSES = (
         "Write the patterns that are reported wrong on a board in other layers.",
         rules_in(reported),
         Stage.LEGALIZE,
-        optional=True,
     ),
     RESCALE_OVERFLOW,
 )

@@ -24,18 +24,17 @@ from ..decompose.recurrent import unroll_recurrence
 from ..decompose.resize import resize_by_weights
 from .npu_forms import box_resize
 
-_AVOID = "--enable avoid-board-faults writes it another way, exactly but at a cost in speed."
 _LOW_BIAS = -9  # The report's was about -10.
 
 
-@constraint("Resize", "Upsample", advice=_AVOID, reads_consumers=True)
+@constraint("Resize", "Upsample", reads_consumers=True)
 def linear_resize_is_last(node: ir.Node) -> str | None:
     """A linear Resize is right only if no layer reads it."""
     is_read = Resize.of(node).mode == "linear" and readers(node.outputs[0])
     return "a layer reads it" if is_read else None
 
 
-@constraint("LSTM", advice=_AVOID)
+@constraint("LSTM")
 def no_fused_lstm(node: ir.Node) -> str | None:
     """The NPU's own LSTM can give wrong results."""
     return "it is one"
@@ -49,7 +48,7 @@ def avoid_reported_layer(node: ir.Node, new: Builder) -> Replacement:
     return box_resize(node, new) or resize_by_weights.propose(node, new)
 
 
-@constraint("Relu", advice=_AVOID)
+@constraint("Relu")
 def no_relu_on_broadcast(node: ir.Node) -> str | None:
     """A Relu can give zeros when it is fused into an Add that broadcasts a computed tensor."""
     add = producer(node.inputs[0], "Add")

@@ -127,9 +127,17 @@ class _Cell:
         return op("Mul", gate(1, c), self.activations[2](c)), c
 
 
-@rule("LSTM", mends=single_lstm_batch)
+@constraint("GRU", advice="Export it with a batch of 1.")
+def single_two_way_gru_batch(node: ir.Node) -> str | None:
+    """A GRU that runs both ways has a batch of 1."""
+    batch = shape(node.inputs[0])[0 if argument(node, "layout") else 1]
+    is_hit = batch != 1 and argument(node, "direction") == "bidirectional"
+    return f"its batch is {batch}" if is_hit else None
+
+
+@rule("LSTM", "GRU", mends=(single_lstm_batch, single_two_way_gru_batch))
 def split_lstm_batch(node: ir.Node, new: Builder) -> Replacement:
-    """Run an LSTM once for each item of the batch, on the same weights."""
+    """Run an LSTM or a GRU once for each item of the batch, on the same weights."""
     require(not new.breaks(node, plain_recurrence), "it is not the usual cell")
     batch = shape(node.inputs[0])[1]
     require_room(new, 4 * batch)

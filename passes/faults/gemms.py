@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import math
 
+import numpy as np
 import onnx_ir as ir
 
 from ...irgraph.query import (
     argument,
+    constant,
     is_constant,
     operand,
     optional_operand,
@@ -69,3 +71,32 @@ def rank_left_factor(node: ir.Node, new: Builder) -> Replacement:
     left, right = operand(node), operand(node, 1)
     sizes = (1,) * (rank(right) - rank(left)) + shape(left)
     return new.op("MatMul", new.reshape(left, sizes), right)
+
+
+_LANE = 128  # Outputs of a dense layer that one of the chip's lanes computes at a time.
+
+
+@constraint("Gemm", "MatMul")
+def whole_last_lane(node: ir.Node, limit: int) -> str | None:
+    """A dense layer's outputs do not end within the 127 before a multiple of {limit}."""
+    if not is_constant(node.inputs[1]) or rank(node.inputs[1]) != 2:
+        return None
+    columns = shape(node.outputs[0])[-1]
+    return f"it has {columns}" if 0 < -columns % limit < _LANE else None
+
+
+@rule("Gemm", "MatMul", mends=whole_last_lane)
+def fill_last_lane(node: ir.Node, new: Builder) -> Replacement:
+    """Give a dense layer a few more outputs, and cut them off again."""
+    columns = shape(node.outputs[0])[-1]
+    more = -columns % (new.target.limit(whole_last_lane) or 1)
+
+    def widened(value: ir.Value, axis: int) -> ir.Value:
+        pads = [(0, 0)] * rank(value)
+        pads[axis] = (0, more)
+        return new.constant(np.pad(constant(value), pads))
+
+    inputs = {1: widened(operand(node, 1), 0 if argument(node, "transB") else 1)}
+    if (bias := optional_operand(node, 2)) is not None and shape(bias)[-1:] == (columns,):
+        inputs[2] = widened(bias, -1)
+    return new.slice(new.like(node, inputs)[0], {-1: range(columns)})

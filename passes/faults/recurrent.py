@@ -5,17 +5,25 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
+from ...irgraph.intervals import interval
+from ...irgraph.kinds import MOVES
 from ...irgraph.query import (
+    Array,
     argument,
+    constant,
     dtype,
     operand,
     optional_operand,
+    producer,
     require,
     shape,
     use_count,
 )
 from ...rewrite.constraint import constraint
 from ...rewrite.rule import Builder, Replacement, rule
+from ..decompose.recurrent import unroll_recurrence
+
+_SATURATED = 16  # From here on a Sigmoid or a Tanh is flat in single precision.
 
 
 def _require_whole_sequences(node: ir.Node) -> None:
@@ -77,3 +85,61 @@ def take_state_from_history(node: ir.Node, new: Builder) -> Replacement:
         for side, end in enumerate(ends)
     ]
     return [None, new.reshape(new.concat(states, 1), shape(node.outputs[1]))]
+
+
+def _magnitude(value: ir.Value | None) -> float:
+    """The most that an input or a state of a recurrent layer can hold."""
+    if value is None:
+        return 0
+    while mover := producer(value, *MOVES):
+        value = operand(mover)
+    layer = producer(value, "GRU", "LSTM")
+    if layer is None or argument(layer, "activations") or value in layer.outputs[2:]:
+        return interval(value).magnitude
+    return max(1, _magnitude(optional_operand(layer, 5)) if layer.op_type == "GRU" else 0)
+
+
+def _biases(node: ir.Node) -> list[Array]:
+    """Those of the input's product and of the state's, each [directions, gates]."""
+    directions, rows, _ = shape(node.inputs[2])
+    given = optional_operand(node, 3)
+    both = constant(given) if given else np.zeros((directions, 2 * rows), dtype(node.inputs[0]))
+    return np.split(both, 2, axis=1)
+
+
+def _reach(weights: Array, bias: Array, magnitude: float) -> float:
+    """The most that a product and its bias can add to a gate."""
+    if magnitude == np.inf:
+        return magnitude
+    return float((np.abs(weights).sum(axis=2) * magnitude + np.abs(bias)).max())
+
+
+def _state_reach(node: ir.Node) -> float:
+    state = max(1, _magnitude(optional_operand(node, 5)))
+    return _reach(constant(node.inputs[2]), _biases(node)[1], state)
+
+
+@constraint("GRU", advice="Export one step, and loop on the host.")
+def max_gru_gate(node: ir.Node, limit: int) -> str | None:
+    """The inputs of a GRU's gates cannot pass {limit}, whatever the model is given."""
+    reach = _reach(constant(node.inputs[1]), _biases(node)[0], _magnitude(node.inputs[0]))
+    reach += _state_reach(node)
+    if reach <= limit:
+        return None
+    return "nothing bounds them" if reach == np.inf else f"they can reach {reach:.0f}"
+
+
+@rule("GRU", mends=max_gru_gate)
+def clip_gate_inputs(node: ir.Node, new: Builder) -> Replacement:
+    """Weigh a GRU's input before it, and clip that where the gates are flat. Or else unroll it."""
+    state, limit = _state_reach(node), new.target.limit(max_gru_gate) or 0
+    bound = np.floor(limit - state)
+    if bound < state + _SATURATED or argument(node, "activations"):
+        return unroll_recurrence.propose(node, new)
+    weights, (input_bias, state_bias) = constant(node.inputs[1]), _biases(node)
+    directions, rows, features = weights.shape
+    product = new.op("MatMul", operand(node), weights.reshape(-1, features).T)
+    clipped = new.op("Clip", new.op("Add", product, input_bias.ravel()), -bound, bound)
+    picks = np.eye(directions * rows, dtype=weights.dtype).reshape(directions, rows, -1)
+    bias = np.hstack([np.zeros_like(input_bias), state_bias])
+    return new.like(node, {0: clipped, 1: new.constant(picks), 3: new.constant(bias)})

@@ -35,6 +35,7 @@ from .cuts import TILE_MARGIN, max_cut_width
 from .heads import compute_in_rows, compute_per_map
 from .pieces import is_bias
 
+_ALIGNED = 16
 _ALWAYS_ON_NPU = (
     *("Add", "AveragePool", "Clip", "Conv", "HardSigmoid", "LeakyRelu", "MaxPool"),
     *("Mul", "Relu", "Sigmoid", "Sub", "Tanh"),
@@ -73,9 +74,8 @@ def fold_into_rows(node: ir.Node, new: Builder) -> Replacement:
 @constraint("InstanceNormalization")
 def max_norm_line(node: ir.Node, limit: int) -> str | None:
     """An InstanceNormalization of one line has at most {limit} elements on it."""
-    sizes = shape(node.inputs[0])
-    is_line = sizes[-1] == math.prod(sizes[2:])
-    return f"it has {sizes[-1]}" if is_line and sizes[-1] > limit else None
+    length = shape(node.inputs[0])[-1]
+    return f"it has {length}" if _is_line(operand(node)) and length > limit else None
 
 
 @rule("InstanceNormalization", mends=max_norm_line)
@@ -87,6 +87,42 @@ def normalise_in_rows(node: ir.Node, new: Builder) -> Replacement:
     width = _width(sizes[-1])
     rows = new.reshape(operand(node), (*sizes[:2], sizes[-1] // width, width))
     return new.reshape(new.like(node, {0: rows})[0], sizes)
+
+
+def _is_line(x: ir.Value) -> bool:
+    return shape(x)[-1:] == (math.prod(shape(x)[2:]),)
+
+
+def _is_folded_line(x: ir.Value) -> bool:
+    reshape = producer(x, *RESHAPES)
+    return reshape is not None and _is_line(operand(reshape))
+
+
+@constraint("InstanceNormalization")
+def max_aligned_norm_map(node: ir.Node, limit: int) -> str | None:
+    """An InstanceNormalization of 16n channels has at most {limit} pixels in rows of 16n.
+
+    The same holds for rows of any width that were one line. The Transposes that the compiler
+    puts round the layer are not tiled.
+    """
+    x = operand(node)
+    sizes = shape(x)
+    if len(sizes) != 4 or sizes[0] != 1 or sizes[1] % _ALIGNED or _is_line(x):
+        return None
+    is_hit = sizes[3] % _ALIGNED == 0 or _is_folded_line(x)
+    return f"it has {sizes[2] * sizes[3]}" if is_hit and sizes[2] * sizes[3] > limit else None
+
+
+@rule("InstanceNormalization", mends=max_aligned_norm_map)
+def normalise_in_other_rows(node: ir.Node, new: Builder) -> Replacement:
+    """Normalise a large map in rows of another width, or as the line that it was."""
+    x = operand(node)
+    batch, channels, *sides = shape(x)
+    pixels = math.prod(sides)
+    width = next(w for w in range(_width(pixels), 0, -1) if pixels % w == 0 and w % _ALIGNED)
+    sides = [pixels] if _is_folded_line(x) else [pixels // width, width]
+    rows = new.reshape(x, (batch, channels, *sides))
+    return new.reshape(new.like(node, {0: rows})[0], shape(x))
 
 
 @constraint("Relu", "LeakyRelu", "PRelu", "Clip")

@@ -8,7 +8,11 @@ from ...passes.decompose.arithmetic import scalar_whole_exponent, small_integer_
 from ...passes.decompose.blocks import max_line_stride
 from ...passes.decompose.pool_chains import max_pool_padding
 from ...passes.decompose.pools import no_overhanging_average
-from ...passes.decompose.recurrent import no_single_step_gru, reset_after_linear
+from ...passes.decompose.recurrent import (
+    no_single_step_gru,
+    reset_after_linear,
+    single_two_way_gru_batch,
+)
 from ...passes.decompose.resize import exact_resize, no_gather_resize
 from ...passes.decompose.sampling import plain_grid_sample
 from ...passes.faults.arithmetic import no_written_softsign
@@ -18,7 +22,7 @@ from ...passes.faults.computed_weights import (
     stored_conv_weights,
     unscaled_computed_conv,
 )
-from ...passes.faults.gemms import plain_gemm, ranked_left_factor
+from ...passes.faults.gemms import plain_gemm, ranked_left_factor, whole_last_lane
 from ...passes.faults.indices import flat_gather_indices, indices_from_the_front, plain_reversal
 from ...passes.faults.layer_norm import no_bare_norm_of_maps, plain_layer_norm
 from ...passes.faults.layers import (
@@ -32,7 +36,7 @@ from ...passes.faults.norms import fusable_norm, rms_norm_divides
 from ...passes.faults.operands import stored_factors
 from ...passes.faults.pieces import max_depthwise_map, max_odd_axis
 from ...passes.faults.products import batched_transposed_product, no_false_bias, no_reshaped_bias
-from ...passes.faults.recurrent import forward_recurrence, no_skipped_recurrent_inputs
+from ...passes.faults.recurrent import forward_recurrence, max_gru_gate, no_skipped_recurrent_inputs
 from ...passes.faults.rows import max_cast_columns, max_elementwise_channels, max_norm_columns
 from ...passes.faults.transposed import (
     explicit_transposed_padding,
@@ -151,6 +155,9 @@ BM1684_FAULTS = (
         seen_in="ConvNeXt and Swin",
     ),
     TPU_MLIR.fault(no_single_step_gru, shows="NaN once a gate's input nears 100"),
+    TPU_MLIR.fault(max_gru_gate, 85, shows="NaN, or a wrong result, on loud input"),
+    TPU_MLIR.fault(single_two_way_gru_batch, shows=WRONG),
+    TPU_MLIR.fault(whole_last_lane, 8192, shows="in INT8, wrong results in the last outputs"),
     TPU_MLIR.fault(small_integer_pow, shows=WRONG),
     TPU_MLIR.fault(unshared_curve_input, shows=WRONG),
     TPU_MLIR.fault(
@@ -213,6 +220,12 @@ KNOWN_ERRORS = (
         "in INT8, `ASSERT executed` in `RequantInt.cpp:16`",
         "an Equal on token ids",
         "`build.py` keeps such layers in FP32",
+    ),
+    KnownError(
+        "in INT8 on bm1684, no message, and results that stop at half of their range",
+        "a Conv, MatMul, Scale or Add with no Relu whose result is never negative, so is uint8",
+        "`build.py` gives it a Relu. In a script of your own, make its least value in the"
+        " calibration table negative",
     ),
     KnownError(
         "`failed to clone tensor w_1, exist`",

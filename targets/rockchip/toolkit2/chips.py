@@ -16,7 +16,7 @@ from ....rewrite.target import Target
 from .. import integers
 from ..speed import ENGINES, PREFERENCES
 from .board import SMALL_RUNTIME, placement_limits, reported_limits
-from .faults import FAULTS, MEASURED, RK2118_FAULTS
+from .faults import FAULTS, MEASURED, RK2118_FAULTS, RK3588_FAULTS
 
 _LIST = "RKNN Compiler Support Operator List 2.3.2"
 
@@ -75,10 +75,11 @@ _BASE = Target(
 def _large(name: str, family: str = "", *, cpu: str = "ReduceMax", cores: int = 1) -> Target:
     """A chip whose runtime can give any layer to the CPU. `cpu` has more that go there."""
     family, cpu_operators = family or name, _CPU_OPERATORS | operators(cpu)
+    faults = RK3588_FAULTS if family == "rk3588" else ()
     return _BASE.derive(
         name,
         platform=name,
-        add=(*placement_limits(family, None), *reported_limits(family)),
+        add=(*faults, *placement_limits(family, None), *reported_limits(family)),
         without=_SPARED if "Softmax" in cpu_operators else (),
         cores=cores,
         cpu_operators=cpu_operators,

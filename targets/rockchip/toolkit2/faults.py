@@ -35,6 +35,7 @@ from ....passes.faults.products import (
 )
 from ....passes.faults.recurrent import gru_history_is_read, no_skipped_recurrent_inputs
 from ....passes.faults.rows import (
+    max_aligned_norm_map,
     max_cpu_gate,
     max_mean_line,
     max_norm_line,
@@ -166,6 +167,11 @@ FAULTS = (
         norm_gain_fits,
         shows="`operands could not be broadcast together` in `exNorm_infer`; `KeyError` in"
         " `unsqueeze_to_4d_conv`; `ValueError` in `swap_reshape_norm`",
+    ),
+)
+RK3588_FAULTS = (
+    TOOLKIT2.fault(
+        max_aligned_norm_map, 2 * _FIELD, shows="`REGTASK`, in INT8", seen_in="style transfer"
     ),
 )
 RK2118_FAULTS = (

@@ -212,13 +212,12 @@ REPORTED = {
 
 
 @pytest.mark.parametrize("chip", REPORTED)
-def test_a_reported_pattern_is_a_warning_with_its_source_and_a_way_round(chip):
-    report = npuopt.optimize(REPORTED[chip], chip).report
+def test_a_reported_pattern_is_avoided_or_else_a_warning_with_its_source(chip):
+    report = npuopt.optimize(REPORTED[chip], chip, skip="avoid-board-faults").report
     (warning,) = (each for each in report.problems if each.severity == "board")
     assert report.exit_code == 0 and "rknn-toolkit2/issues" in warning.reason
-    assert "--enable avoid-board-faults" in warning.advice
 
-    report = npuopt.optimize(REPORTED[chip], chip, enable="avoid-board-faults").report
+    report = npuopt.optimize(REPORTED[chip], chip).report
     assert report.exit_code == 0 and "board" not in [each.severity for each in report.problems]
 
 
