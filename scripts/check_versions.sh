@@ -35,4 +35,4 @@ packages=("$work"/env/lib/python3.*/site-packages)
 echo "$work/path" >"${packages[0]}/npuopt.pth"
 "$work/env/bin/python" --version
 HYPOTHESIS_PROFILE=quick "$work/env/bin/python" -m pytest -q \
-    -p no:cacheprovider -m "not vendor and not browser" "$@"
+    -p no:cacheprovider -m "not vendor and not browser" tests "$@"

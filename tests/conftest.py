@@ -23,6 +23,15 @@ settings.register_profile("explore", derandomize=False, max_examples=300, **_COM
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "seeded"))
 
 
+def pytest_addoption(parser):
+    parser.addoption("--share", default="1/1", metavar="K/N", help="run the Kth of every N tests")
+
+
+def pytest_collection_modifyitems(config, items):
+    first, step = map(int, config.getoption("--share").split("/"))
+    items[:] = items[first - 1 :: step]
+
+
 @pytest.fixture(scope="session", autouse=True)
 def note_refusals():
     """With NPUOPT_TEST_REFUSALS naming a folder, notes there each line that declined a rewrite."""
@@ -48,6 +57,8 @@ def installed():
     def target_of(chip):
         target = get_target(chip)
         place = Environment(get_backend(target.toolchain))
+        if os.environ.get("NPUOPT_TEST_TOOLCHAIN", target.toolchain) != target.toolchain:
+            pytest.skip("NPUOPT_TEST_TOOLCHAIN names another toolchain.")
         if place.locate() is None:
             pytest.skip(f"{place.backend.title} is not installed. {place.how_to_get}")
         return target
