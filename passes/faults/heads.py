@@ -28,7 +28,6 @@ from ...irgraph.query import (
     optional_operand,
     producer,
     rank,
-    readers,
     require,
     shape,
 )
@@ -40,6 +39,7 @@ from ...irgraph.views import (
     softmax_axes,
     split_ranges,
 )
+from ..following import linked
 from .maps import Maps
 
 # A head is shallow. Looking no further back keeps the work in step with the graph's size.
@@ -115,15 +115,8 @@ class _Head:
 
     def around(self, node: ir.Node) -> set[ir.Value]:
         """The tensors of maps that are linked to this node's, by nodes that take maps."""
-        pending, seen = list(node.outputs), set(node.outputs)
-        while pending:
-            value = pending.pop()
-            for other in (value.producer(), *readers(value)):
-                if other is not None and other.graph is node.graph and self.results_of(other):
-                    linked = [x for x in (*operands(other), *other.outputs) if x in self.found]
-                    pending += [x for x in linked if x not in seen]
-                    seen.update(linked)
-        return seen
+        nodes = linked(node.outputs, self.results_of)
+        return {x for each in nodes for x in (*operands(each), *each.outputs) if x in self.found}
 
 
 def _flattened(node: ir.Node) -> Maps | None:

@@ -26,8 +26,8 @@ from ...irgraph.query import (
 )
 from ...irgraph.views import softmax_axes
 from ...rewrite.rule import Builder, Replacement, rule
+from ..following import Forms, elementwise, follow
 from .costs import faster
-from .following import Forms, elementwise, follow
 from .layouts import Moves, Sweep, by_axis, rearranged
 from .projections import linear, linear_layer
 

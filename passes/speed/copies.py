@@ -25,8 +25,8 @@ from ...irgraph.query import (
 )
 from ...irgraph.views import Conv, Resize, slice_ranges, split_ranges
 from ...rewrite.rule import Builder, Replacement, rule
+from ..following import Forms, elementwise, follow, is_per_channel
 from .costs import Results, faster, fastest
-from .following import Forms, elementwise, follow, is_per_channel
 
 _LONGEST_ACTIVATION = 6  # Nodes.
 _MOST_PARTS = 8

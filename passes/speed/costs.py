@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -23,6 +23,7 @@ from ...irgraph.regions import ancestors, place_of
 from ...rewrite.cost import Convolution
 from ...rewrite.rule import Builder
 from ...rewrite.target import Target
+from ..following import Forms, carry
 
 Results = Mapping[ir.Value, ir.Value]  # For each old tensor, the new one that replaces it.
 
@@ -159,24 +160,22 @@ def _with_readers(
 
     Returns every tensor's new form, and the old nodes that were copied.
     """
-    forms, copied = dict(results), list[ir.Node]()
-    seen = set(dying)
-    pending = {node for old in results for node in readers(old) if _is_in_graph(node)} - seen
-    while pending and len(copied) < _MOST_READERS * len(results):
-        node = min(pending, key=place_of)
-        pending.remove(node)
-        seen.add(node)
-        if subgraphs(node):
-            continue
+
+    def copy(node: ir.Node, forms: Forms) -> Sequence[ir.Value] | None:
+        if node in dying or subgraphs(node):
+            return None
         try:
-            moved = {i: forms[value] for i, value in enumerate(node.inputs) if value in forms}
-            outputs = scratch.like(node, moved)
+            outputs = scratch.like(
+                node, {i: forms[x] for i, x in enumerate(node.inputs) if x and x in forms}
+            )
         except Declined:
-            continue
-        copied.append(node)
+            return None
         for old, value in zip(node.outputs, outputs):
             value.shape = old.shape
-            forms.setdefault(old, value)
-            if node.op_type in _MAY_BE_FUSED:
-                pending |= {each for each in readers(old) if _is_in_graph(each)} - seen
-    return forms, copied
+        return [forms.get(old, value) for old, value in zip(node.outputs, outputs)]
+
+    forms, first = dict(results), (node for old in results for node in readers(old))
+    most = _MOST_READERS * len(results)
+    return forms, carry(
+        forms, copy, first, goes_past=lambda x: x.op_type in _MAY_BE_FUSED, most=most
+    )

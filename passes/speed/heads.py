@@ -29,9 +29,9 @@ from ...irgraph.query import (
 from ...irgraph.views import Conv, slice_ranges, split_ranges
 from ...rewrite.rule import Builder, Replacement, rule
 from ..faults.heads import compute_per_map
+from ..following import Forms, follow
 from ..fuse.layers import AFFINE, Affine
 from .costs import faster
-from .following import Forms, follow
 
 _MOST_CHANNELS = 256  # Of the map that a linear region starts from.
 

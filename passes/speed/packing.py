@@ -30,9 +30,9 @@ from ...irgraph.views import Conv, Window, slice_ranges
 from ...rewrite.rule import Builder, Replacement, rule
 from ..faults.rows import max_cpu_gate
 from ..faults.transposed import no_transposed_bias
+from ..following import Forms, elementwise, follow, is_per_channel
 from .branches import with_fewer_groups
 from .costs import fastest, precisions, time_between
-from .following import Forms, elementwise, follow, is_per_channel
 
 _UNPACKED = (1, 1)
 _SMALLEST_MAP = 1024  # Pixels. On a smaller one there is too little to gain.

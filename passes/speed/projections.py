@@ -31,9 +31,9 @@ from ...irgraph.query import (
 )
 from ...irgraph.views import permutation, slice_ranges, split_ranges
 from ...rewrite.rule import Builder, Replacement, rule
+from ..following import Forms, follow
 from ..fuse.layers import Affine, Dense, scaled
 from .costs import NO_FASTER, faster, node_time
-from .following import Forms, follow
 from .layouts import Moves, Sweep, by_axis, rearranged
 
 

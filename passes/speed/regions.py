@@ -26,10 +26,10 @@ from ...irgraph.query import (
 from ...irgraph.regions import place_of
 from ...irgraph.views import permutation, slice_ranges
 from ...rewrite.rule import Builder, Replacement, rule
+from ..following import MOST_NODES, Forms, carry, linked
 from .costs import faster
 
 _ELEMENTWISE = UNARY | ARITHMETIC | {"Max", "Min", "Pow"}
-_MOST_NODES = 48  # Keeps the work of one rewrite bounded.
 _TURNED, _PLAIN = "turned", "plain"
 
 
@@ -41,20 +41,6 @@ def _takes_any_order(node: ir.Node, count: int) -> bool:
     if is_op(node, "Slice", "Split", *UNARY):
         return computed == [operand(node)]
     return bool(computed) and is_op(node, "Concat", *_ELEMENTWISE)
-
-
-def _region(value: ir.Value) -> list[ir.Node]:
-    """The nodes that take any order and are linked to this tensor by such nodes."""
-    found: dict[ir.Node, None] = {}
-    pending = [value]
-    while pending and len(found) < _MOST_NODES:
-        each = pending.pop()
-        for node in (each.producer(), *readers(each)):
-            is_new = node is not None and node not in found and node.graph is value.graph
-            if node is not None and is_new and _takes_any_order(node, rank(value)):
-                found[node] = None
-                pending += [x for x in (*operands(node), *node.outputs) if not is_constant(x)]
-    return sorted(found, key=place_of)
 
 
 def _turns(node: ir.Node | None, order: Sequence[int]) -> bool:
@@ -105,7 +91,9 @@ def _turned(
 def turn_the_region(node: ir.Node, new: Builder) -> Replacement:
     """Let the nodes between two opposite Transposes work in the order that needs the fewest."""
     order = permutation(node)
-    back, region = np.argsort(order).tolist(), _region(operand(node))
+    back = np.argsort(order).tolist()
+    around = linked([operand(node)], lambda each: _takes_any_order(each, len(order)), MOST_NODES)
+    region = sorted(around, key=place_of)
     forms = {
         value: operand(source)
         for value in _tensors(region)
@@ -113,16 +101,19 @@ def turn_the_region(node: ir.Node, new: Builder) -> Replacement:
     }
     if not forms or not (turning := _nodes_to_turn(region, order)):
         return None
-    results: dict[ir.Value, ir.Value] = {}
-    for each in turning:
+
+    def step(each: ir.Node, known: Forms) -> Sequence[ir.Value] | None:
+        if each not in turning:
+            return None
         computed = {i: x for i, x in enumerate(each.inputs) if x and not is_constant(x)}
-        forms |= {x: new.transpose(x, order) for x in computed.values() if x not in forms}
-        turned = _turned(each, {i: forms[x] for i, x in computed.items()}, order, new)
-        for old, value in zip(each.outputs, turned):
-            forms[old] = value
-            exits = [reader for reader in readers(old) if _turns(reader, order)]
-            results |= {reader.outputs[0]: value for reader in exits if reader.graph is not None}
-            inside = sum(x.inputs.count(old) for x in readers(old) if x in (*turning, *exits))
-            if use_count(old) > inside:
-                results[old] = new.transpose(value, back)
+        forms.update({x: new.transpose(x, order) for x in computed.values() if x not in known})
+        return _turned(each, {i: known[x] for i, x in computed.items()}, order, new)
+
+    results: dict[ir.Value, ir.Value] = {}
+    for old in (x for each in carry(forms, step, turning, most=len(turning)) for x in each.outputs):
+        exits = [reader for reader in readers(old) if _turns(reader, order)]
+        results |= {reader.outputs[0]: forms[old] for reader in exits if reader.graph is not None}
+        inside = sum(x.inputs.count(old) for x in readers(old) if x in (*turning, *exits))
+        if use_count(old) > inside:
+            results[old] = new.transpose(forms[old], back)
     return faster(results, new)

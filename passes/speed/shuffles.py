@@ -29,8 +29,8 @@ from ...irgraph.query import (
 )
 from ...irgraph.views import Conv, permutation, slice_ranges, split_ranges
 from ...rewrite.rule import Builder, Replacement, rule
+from ..following import Forms, elementwise, follow, is_per_channel
 from .costs import faster
-from .following import Forms, elementwise, follow, is_per_channel
 from .layouts import Moves, by_axis
 
 _MOST_ELEMENTS = 2**22  # Of a map whose every element is traced.

@@ -25,10 +25,10 @@ from ...irgraph.query import (
 from ...irgraph.views import Conv, slice_ranges, split_ranges
 from ...rewrite.cost import Convolution
 from ...rewrite.rule import Builder, Replacement, rule
+from ..following import Forms, elementwise, follow, is_per_channel
 from ..fuse.layers import AFFINE, Affine, along_axis
 from .branches import common_window, fastest_groups, stored_conv, with_fewer_groups, within
 from .costs import faster
-from .following import Forms, elementwise, follow, is_per_channel
 
 _ACTIVATIONS = ("Relu", "LeakyRelu", "HardSwish", "Sigmoid", "Tanh")
 

@@ -24,8 +24,8 @@ from ...irgraph.query import (
 from ...irgraph.views import Conv, Window, slice_ranges
 from ...rewrite.rule import Builder, Replacement, rule
 from ..decompose.tiles import live_taps, tile
+from ..following import Forms, elementwise, follow, is_per_channel
 from .costs import faster
-from .following import Forms, elementwise, follow, is_per_channel
 
 _MOST_TAPS = 25  # Each becomes up to four layers.
 

@@ -19,9 +19,9 @@ from ...irgraph.query import (
     shape,
 )
 from ...rewrite.rule import Builder, Replacement, rule
+from ..following import Forms, elementwise, follow
 from ..fuse.layers import Dense, along_axis, scaled
 from .costs import faster
-from .following import Forms, elementwise, follow
 from .layouts import Moves, rearranged
 
 _FEWEST_ROWS = 8  # With fewer, reading the weights takes all the time in either form.
