@@ -27,12 +27,13 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 from PIL import Image
 
 import npuopt
 from npuopt.codegen import Environment, Request, write_build_folder
 from npuopt.targets import get_backend
-from npuopt.verify.boxes import find_decoder, matches
+from npuopt.tasks import decode, recognise
 from npuopt.verify.runtime import open_session
 
 CALIBRATION = 64
@@ -124,14 +125,41 @@ def simulate(folder: Path, chip: str, pictures: Sequence[np.ndarray]) -> list[Ou
     return [list(file.values()) for file in files]
 
 
-def score(subject: Subject, floats: list[Outputs], got: list[Outputs], labels: list[int]) -> float:
+def score(
+    subject: Subject,
+    model: onnx.ModelProto,
+    floats: list[Outputs],
+    got: list[Outputs],
+    labels: list[int],
+) -> float:
     """Top-1 for a classifier, and F1 against the float model's boxes for a detector."""
     if subject.timm_name:
         return 100 * float(np.mean([y[0].argmax() == label for y, label in zip(got, labels)]))
-    decode = find_decoder(floats, subject.size[::-1])
-    got = [[y.reshape(x.shape) for x, y in zip(*pair)] for pair in zip(floats, got)]
-    both, own, other = np.sum([matches(decode(x), decode(y)) for x, y in zip(floats, got)], axis=0)
-    return float(200 * both / (own + other))
+    names = [output.name for output in model.graph.output]
+    before = [dict(zip(names, outputs)) for outputs in floats]
+    after = [
+        {name: y.reshape(x.shape) for name, x, y in zip(names, *pair)} for pair in zip(floats, got)
+    ]
+    found = recognise(ir.from_proto(model), before, "boxes").decoders
+    decoders = [spec | {"threshold": 0.35, "iou": 0.5} for spec in found]
+    pairs = [(decode(decoders, x), decode(decoders, y)) for x, y in zip(before, after)]
+    return 200 * sum(matches(*pair) for pair in pairs) / sum(len(x) + len(y) for x, y in pairs)
+
+
+def matches(expected: list[dict], actual: list[dict]) -> int:
+    """How many objects have a partner of their class with an IoU over 0.5."""
+
+    def is_same(one: dict, other: dict) -> bool:
+        boxes = np.array([one["box"], other["box"]])
+        shared = (boxes[:, 2:].min(axis=0) - boxes[:, :2].max(axis=0)).clip(0).prod()
+        union = (boxes[:, 2:] - boxes[:, :2]).prod(axis=1).sum() - shared
+        return one["class"] == other["class"] and shared > union / 2
+
+    left = list(actual)
+    for one in expected:
+        if partner := next((other for other in left if is_same(one, other)), None):
+            left.remove(partner)
+    return len(actual) - len(left)
 
 
 def measure(name: str, chip: str, way: str, args: argparse.Namespace) -> dict[str, object]:
@@ -144,7 +172,7 @@ def measure(name: str, chip: str, way: str, args: argparse.Namespace) -> dict[st
     data = [{input_of(model).name: subject.pixels(photo)} for photo in photos[:CALIBRATION]]
     pictures, labels = list(map(subject.pixels, tested)), list(map(by_class.index, tested))
     floats, start = list(subject.run(model, pictures)), time.process_time()
-    record = {"pictures": len(tested), "float": score(subject, floats, floats, labels)}
+    record = {"pictures": len(tested), "float": score(subject, model, floats, floats, labels)}
 
     simulates = get_backend(target.toolchain).python is not None
     if way == "vendor":
@@ -171,7 +199,9 @@ def measure(name: str, chip: str, way: str, args: argparse.Namespace) -> dict[st
         got = simulate(out.with_suffix(".build"), chip, pictures)
     else:
         got = list(subject.run(result.int8, pictures))
-    return record | {"score": round(score(subject, floats, got, labels), 1) if got else "fails"}
+    return record | {
+        "score": round(score(subject, model, floats, got, labels), 1) if got else "fails"
+    }
 
 
 def main() -> None:

@@ -12,10 +12,15 @@ _SHOWN = 3
 
 def print_accuracy(accuracy: Accuracy, console: Console) -> None:
     """The figures, the steps that were kept, and the layers that lose most."""
-    colour = "red" if not accuracy.ok else "yellow" if accuracy.doubt else "green"
+    colour = "yellow" if accuracy.doubt else "green" if accuracy.ok else "red"
     say(console, verdict(accuracy), colour)
     steps = ", ".join(dict.fromkeys(step.step for step in accuracy.steps if step.kept))
     say(console, f"  {precision_summary(accuracy)} Steps kept: {steps}.")
+    say(console, f"  Recognised: {accuracy.recognised}.")
+    for loss in accuracy.losses[:_SHOWN] if accuracy.losses[1:] else ():
+        say(console, f"  {loss.verdict}: {loss}")
+    if more := len(accuracy.losses[_SHOWN:]):
+        say(console, f"  The report has {more} more, none of them worse.")
     worst = [layer for layer in accuracy.layers if layer.share and not layer.in_floats]
     if shown := [f"{x.node} ({x.op_type}, {x.share:.0%})" for x in worst[:_SHOWN]]:
         say(console, f"  Losing most: {', '.join(shown)}")

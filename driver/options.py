@@ -15,7 +15,7 @@ from .rows import Checked, Group, option
 
 if TYPE_CHECKING:
     from ..rewrite.rule import Pass, Rule
-    from ..verify.tasks import Scorer
+    from ..tasks import Scorer
 
 PathLike = str | os.PathLike[str]
 OWN_CALIBRATION = "npuopt"
@@ -238,7 +238,7 @@ class QuantizeOptions(Checked):
         None,
         INT8,
         "NAME",
-        help="classes, boxes, pixels, pictures, embeddings or signal",
+        help="what the outputs mean, such as classes, boxes, masks or text",
         needs="quantize",
     )
     labels: PathLike | Sequence[int] | None = option(
@@ -261,7 +261,7 @@ class QuantizeOptions(Checked):
         None,
         INT8,
         "DB",
-        help="the least PSNR of pictures",
+        help="the least PSNR of pictures, or SNR of outputs without a task",
         read=float,
         within=_ANY_SIZE,
         needs="quantize",

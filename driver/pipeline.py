@@ -33,6 +33,7 @@ from .steps.quantizing import Scaled, quantize_parts
 from .steps.saving import save_and_compare, save_parts
 from .steps.tuning import tune
 from .verdict import judge
+from .yardstick import yardstick
 
 
 @dataclass
@@ -116,10 +117,13 @@ def _run(job: Job, asked: Settings, drafts: Drafts) -> Result:
     if asked.options.tune:
         fitted = tune(job, fitted, asked)
     fitted = save_and_compare(job, fit_into_fp16(job, fitted), drafts.model)
-    scaled = quantize_parts(job, fitted, asked) if asked.quantizes else Scaled()
+    is_changed = fitted.report.legal and (asked.quantizes or asked.build)
+    stick = yardstick(job, fitted, asked) if is_changed else None
+    scaled = quantize_parts(job, fitted, stick, asked) if asked.quantizes else Scaled()
     accuracy = measure_accuracy(job, fitted, scaled, asked)
     compiled = compile_parts(job, fitted, scaled, asked) if asked.build else Compiled()
     report = judge(fitted, scaled, accuracy, compiled)
+    report = replace(report, notes=[*report.notes, *(stick.notes if stick else ())])
     if drafts.bundle:
         notes = write_bundle(job, fitted, compiled, asked, drafts.bundle)
         report = replace(report, notes=[*report.notes, *notes])

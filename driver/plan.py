@@ -14,6 +14,7 @@ from ..rewrite.constraint import DEFINED
 from ..rewrite.rule import Pass
 from ..rewrite.target import CPU_OPERATOR, OPERATOR, Target
 from ..targets import get_backend, get_target
+from ..tasks import UserTask
 from .options import RewriteOptions
 from .plugins import load_extensions
 from .reading import BOUND_NAMES
@@ -29,6 +30,7 @@ class Plan:
     passes: tuple[Pass, ...]
     converts_opset: bool = True
     backends: tuple[Backend, ...] = ()  # Those that plugins brought.
+    tasks: tuple[UserTask, ...] = ()  # Likewise.
     only_int8: bool = False  # The model will be quantised, so its time in float does not count.
 
     @cached_property
@@ -79,4 +81,10 @@ def make_plan(target: str | Target, options: RewriteOptions) -> Plan:
         and each is not opset.PASS
         and (not each.optional or spelled(each.name) in preferred | enable)
     )
-    return Plan(chosen, passes, opset.PASS.name not in skip, tuple(extensions.backends))
+    return Plan(
+        chosen,
+        passes,
+        opset.PASS.name not in skip,
+        tuple(extensions.backends),
+        tuple(extensions.tasks),
+    )

@@ -19,9 +19,10 @@ from ..rewrite.constraint import Limit
 from ..rewrite.rule import Pass, Rule
 from ..rewrite.target import Target
 from ..targets import BUILT_IN
+from ..tasks import UserTask
 from .options import PathLike
 
-_KINDS = (Rule, Pass, Target, Backend)
+_KINDS = (Rule, Pass, Target, Backend, UserTask)
 
 
 @dataclass
@@ -31,17 +32,18 @@ class Extensions:
     passes: list[Pass] = field(default_factory=list)
     targets: list[Target] = field(default_factory=list)
     backends: list[Backend] = field(default_factory=list)
+    tasks: list[UserTask] = field(default_factory=list)
 
 
 def load_extensions(plugins: Iterable[PathLike], given: Iterable[Rule | Pass] = ()) -> Extensions:
-    """Every Rule, Pass, Target and Backend at the plugins' top level. A lone rule is a pass."""
+    """Each rule, pass, target, backend and task that plugins define. A lone rule is a pass."""
     items: list[object] = list(given)
     for plugin in plugins:
         found = [x for x in vars(_import(str(plugin))).values() if isinstance(x, _KINDS)]
         if not found:
             raise InputError(
-                f"The plugin {plugin} defines no rule, pass or target. Decorate a function with"
-                " @npuopt.rule, or assign a Target to a name at its top level."
+                f"The plugin {plugin} defines no rule, pass, target or task. Decorate a function"
+                " with @npuopt.rule or @npuopt.task(), or assign a Target to a top-level name."
             )
         items += found
     passes = [item for item in items if isinstance(item, Pass) and item not in PASSES]
@@ -50,7 +52,8 @@ def load_extensions(plugins: Iterable[PathLike], given: Iterable[Rule | Pass] = 
             passes.append(Pass(item.name, item.summary, [item]))
     targets = [item for item in items if isinstance(item, Target) and item not in BUILT_IN]
     targets = [replace(x, limits=tuple(map(_guarded, x.limits))) for x in targets]
-    return Extensions(passes, targets, [item for item in items if isinstance(item, Backend)])
+    backends = [item for item in items if isinstance(item, Backend)]
+    return Extensions(passes, targets, backends, [x for x in items if isinstance(x, UserTask)])
 
 
 def _guarded(limit: Limit) -> Limit:

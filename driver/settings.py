@@ -19,7 +19,7 @@ from ..files import require_writable
 from ..irgraph.kinds import QUANTISERS
 from ..irgraph.store import INLINE_LIMIT
 from ..passes.catalog import PASSES
-from ..verify.recognise import require_task
+from ..tasks import require_task
 from .job import Job
 from .options import OWN_CALIBRATION, CompileOptions, Options, QuantizeOptions
 from .plan import Plan

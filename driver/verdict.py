@@ -56,7 +56,7 @@ def _evidence(report: Report) -> Iterator[Evidence]:
         yield Evidence(UNKNOWN, f"Compiled for {target}, but an output loses detail")
     elif done:
         yield Evidence(GOOD, f"Compiled for {target}, and the simulator agrees")
-    if report.accuracy and not report.accuracy.ok:
+    if report.accuracy and report.accuracy.doubt:
+        yield Evidence(UNKNOWN, f"Quantised for {target}, but its accuracy is unknown", 6)
+    elif report.accuracy and not report.accuracy.ok:
         yield Evidence(LOST, f"Legal for {target}, but INT8 loses too much accuracy", ACCURACY_LOST)
-    elif report.accuracy and report.accuracy.doubt:
-        yield Evidence(UNKNOWN, f"Quantised for {target}, but its accuracy was not measured")

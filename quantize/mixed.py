@@ -5,14 +5,16 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import onnx_ir as ir
 
 from ..irgraph.query import is_op
 from ..rewrite.target import Target
+from ..tasks import Tasks
 from ..verify.inputs import Sample
-from ..verify.tasks import Task
+from ..verify.runtime import Data
 from .network import FusedLayer, Network
 from .scheme import Scheme
 from .traps import Trap
@@ -65,8 +67,13 @@ def float_tail(network: Network, trap: Trap) -> set[FusedLayer]:
     return tail if all(may_float(network, each) for each in tail) else set()
 
 
+def by_name(network: Network, sample: Sample, outputs: Sequence[Data]) -> Sample:
+    """A sample's inputs and outputs, as tasks read them."""
+    return {**sample, **{str(value.name): x for value, x in zip(network.graph.outputs, outputs)}}
+
+
 def loss_shares(
-    scheme: Scheme, task: Task, samples: Sequence[Sample], done: Callable[[float], None]
+    scheme: Scheme, tasks: Tasks, samples: Sequence[Sample], done: Callable[[float], None]
 ) -> dict[FusedLayer, float]:
     """Each integer layer's share of the divergence.
 
@@ -84,11 +91,12 @@ def loss_shares(
         scheme.step(layer, runs)
         if group := ending.get(layer):
             after = floats.finish([dict(values) for values in runs], index + 1)
-            moved = sum(map(task.divergence, before, after))
+            named = (map(partial(by_name, network), samples, each) for each in (before, after))
+            moved = sum(map(tasks.divergence, *named))
             parts |= dict.fromkeys(group, moved / len(group))
             before = after
     total = sum(parts.values())
-    return {layer: part / total for layer, part in parts.items()} if total > 0 else {}
+    return {layer: part / total for layer, part in parts.items()} if 0 < total < np.inf else {}
 
 
 def _rounds(scheme: Scheme, layer: FusedLayer) -> bool:

@@ -12,12 +12,13 @@ import onnx_ir as ir
 
 from ..irgraph.query import is_constant, is_op
 from ..rewrite.target import Target
+from ..tasks import Limits, Tasks
 from ..verify.inputs import Sample
-from ..verify.tasks import Outputs, Task
+from ..verify.runtime import Data
 from .equalise import equalise
 from .fit import Fitter, round_to_nearest
 from .gains import Gains
-from .mixed import Timer, choose_lifts, float_tail, loss_shares
+from .mixed import Timer, by_name, choose_lifts, float_tail, loss_shares
 from .network import FusedLayer, Network, is_real
 from .pins import Pins
 from .ranges import Table
@@ -60,7 +61,7 @@ class Attempt:
 class Candidate:
     recipe: Recipe
     scheme: Scheme
-    results: Sequence[Outputs]
+    results: Sequence[Sequence[Data]]
     divergences: Sequence[float]
 
     @property
@@ -84,7 +85,7 @@ class Standing:
     """Where the search is, and what it is to reach."""
 
     best: Candidate
-    limit: float
+    limit: Limits
     most_slowdown: float
     near_miss: Proposal | None = None
 
@@ -96,14 +97,14 @@ class Quantiser:
         self,
         graph: ir.Graph,
         target: Target,
-        task: Task,
+        tasks: Tasks,
         samples: Sequence[Sample],
         trials: Sequence[Sample],
         given: Table,
         progress: Progress,
     ) -> None:
         assert target.integers is not None
-        self.task, self.progress = task, progress
+        self.tasks, self.progress = tasks, progress
         self.network = network = Network(graph, target.integers)
         self.statistics = observe(network, self._watched("Measuring ranges", samples))
         self.groups = families(network, self.statistics)
@@ -138,7 +139,7 @@ class Quantiser:
             self.progress(doing, index / len(samples))
             yield sample
 
-    def search(self, limit: float, most_slowdown: float) -> Scheme:
+    def search(self, limit: Limits, most_slowdown: float) -> Scheme:
         """The best scheme. Layers are lifted to floats only if the shortfall is near `limit`."""
         floats = self.pins.floats
         if floats is None:
@@ -176,8 +177,15 @@ class Quantiser:
         else:
             round_to_nearest(scheme, statistics)
         results = scheme.finish(list(map(network.feeds, self.trials)))
-        divergences = list(map(self.task.divergence, self.expected, results))
+        divergences = [self.tasks.divergence(*pair) for pair in self.pairs(results)]
         return Candidate(recipe, scheme, results, divergences)
+
+    def pairs(self, results: Sequence[Sequence[Data]]) -> list[tuple[Sample, Sample]]:
+        """The trials' outputs by name, in floats and in these results."""
+        return [
+            (by_name(self.network, trial, want), by_name(self.network, trial, got))
+            for trial, want, got in zip(self.trials, self.expected, results)
+        ]
 
     def mended_traps(self, scheme: Scheme) -> list[Trap]:
         """The traps that the scheme keeps in floats."""
@@ -212,10 +220,10 @@ def equalise_channels(quantiser: Quantiser, standing: Standing) -> Proposal | No
 
 
 def lift_layers(quantiser: Quantiser, standing: Standing) -> Proposal | None:
-    best, task = standing.best, quantiser.task
-    shortfall = task.measure(list(map(task.tally, quantiser.expected, best.results))).shortfall
-    is_wanted = quantiser.pins.floats is None and (
-        shortfall is None or shortfall > task.aim(standing.limit)
+    best, task = standing.best, quantiser.tasks
+    losses = task.measure(quantiser.pairs(best.results), standing.limit)
+    is_wanted = quantiser.pins.floats is None and any(
+        loss.points is None or loss.points > loss.limit / 3 for loss in losses
     )
     worst = np.argsort(np.negative(best.divergences), kind="stable")[: 4 if is_wanted else 2]
     samples = [quantiser.trials[index] for index in worst]

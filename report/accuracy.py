@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from .losses import Loss
 from .record import Record
+from .verdict import GOOD, LOST
 
 
 @dataclass(frozen=True)
@@ -31,29 +34,48 @@ class SearchStep(Record):
 class Accuracy(Record):
     """What INT8 keeps."""
 
-    ok: bool = True
-    task: str = ""
+    ok: bool = True  # Whether every loss is good.
+    task: str = ""  # That of the worst loss, as are `figures`, `values` and `limit`.
     samples: int = 0  # Those held out.
     figures: list[str] = field(default_factory=list)
     values: dict[str, float | None] = field(default_factory=dict)  # The same, as numbers by name.
     limit: str = ""
-    doubt: str = ""  # Why accuracy was not measured, if so.
+    doubt: str = ""  # Why the verdict is unknown, if so.
     advice: str = ""  # What to try next, unless `ok`.
     microseconds: float = 0  # Estimated, as is the next.
     all_int8_microseconds: float = 0
     steps: list[SearchStep] = field(default_factory=list)
     layers: list[LayerLoss] = field(default_factory=list)  # Those that lose most come first.
+    recognised: str = ""  # Each task, and what showed it.
+    losses: list[Loss] = field(default_factory=list)  # The worst comes first.
+
+    def take(self, losses: Sequence[Loss]) -> None:
+        """Have these as the losses, and sum them up."""
+        self.losses = sorted(losses, key=_rank)
+        worst = self.losses[0]
+        self.ok, self.task = worst.verdict == GOOD, worst.task
+        self.figures = [str(figure) for figure in worst.all_figures]
+        self.values = {figure.name: figure.value for figure in worst.figures}
+        self.limit = f"at most {worst.limit:.3g} points lost"
+        self.doubt = "" if self.ok or worst.verdict == LOST else worst.why
+
+
+def _rank(loss: Loss) -> tuple[bool, bool, float]:
+    return loss.verdict == GOOD, loss.verdict != LOST, -(loss.points or 0) / (loss.limit or 1)
 
 
 def verdict(accuracy: Accuracy) -> str:
     """One sentence on what was measured."""
     figures = "; ".join(accuracy.figures)
-    where = f"{accuracy.samples} held-out" if accuracy.samples else "the calibration"
+    worst = next(iter(accuracy.losses), None)
+    count = worst.samples if worst else accuracy.samples
+    where = f"{count} held-out" if 0 < count == accuracy.samples else "all the"
     found = f" On {where} samples: {figures}." if figures else ""
-    if accuracy.doubt and accuracy.ok:
-        return f"INT8 accuracy not measured: {accuracy.doubt}.{found}"
+    if accuracy.doubt:
+        return f"INT8 accuracy is UNKNOWN: {accuracy.doubt}.{found}"
     outcome = "is within" if accuracy.ok else "is OVER"
-    return f"INT8 {outcome} the limit ({accuracy.limit}).{found}"
+    cause = f" {worst.why}." if worst and worst.why else ""
+    return f"INT8 {outcome} the limit ({accuracy.limit}).{found}{cause}"
 
 
 def precision_summary(accuracy: Accuracy) -> str:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-GOOD, LOST, UNKNOWN = "good", "lost", "unknown"
+from .record import Record
 
 
 @dataclass(frozen=True)
-class Figure:
+class Figure(Record):
     """One measured number. The true one lies within `margin` of it, 19 times in 20."""
 
     name: str
@@ -23,7 +23,7 @@ class Figure:
 
 
 @dataclass(frozen=True)
-class Loss:
+class Loss(Record):
     """How much of one task's answers a changed model loses against the original."""
 
     task: str
@@ -37,10 +37,18 @@ class Loss:
     why: str = ""  # The cause of a verdict that the numbers do not show, and what would settle it.
     figures: list[Figure] = field(default_factory=list)
 
+    @property
+    def all_figures(self) -> list[Figure]:
+        """The loss itself, and then the others."""
+        if self.points is None:
+            return self.figures
+        return [
+            Figure(f"loss of {self.measure}", self.points, self.margin, "points"),
+            *self.figures,
+        ]
+
     def __str__(self) -> str:
         more = f" and {len(self.outputs) - 2} more" if self.outputs[2:] else ""
-        parts = [*map(str, self.figures), *([self.why] if self.why else [])]
-        if self.points is not None:
-            lost = Figure("loses", self.points, self.margin, "points")
-            parts.insert(0, f"{lost} of {self.measure} (limit {self.limit:.3g})")
-        return f"{self.task} in {', '.join(self.outputs[:2])}{more}: {'; '.join(parts)}"
+        parts = [*map(str, self.all_figures), *([self.why] if self.why else [])]
+        where = f"{self.task} in {', '.join(self.outputs[:2])}{more}"
+        return f"{where} (limit {self.limit:.3g}): {'; '.join(parts)}"

@@ -1,7 +1,7 @@
 """Reading a model's outputs as answers, and measuring how many of them a changed copy loses."""
 
 from .custom import Scorer, UserTask, task
-from .judge import Limits, Tasks
+from .judge import Limits, Tasks, revised
 from .recognition import NAMES, recognise, require_task
 from .shipping import decode, decoder_source
 
@@ -15,5 +15,6 @@ __all__ = [
     "decoder_source",
     "recognise",
     "require_task",
+    "revised",
     "task",
 ]

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..errors import InputError, NpuoptError, unknown_name
+from ..errors import InputError, NpuoptError, describe_failure, unknown_name
 from ..report.losses import Figure
 from .base import Tallies, Task
 from .clues import Clues, Outputs
@@ -70,7 +70,7 @@ class Custom(Task):
         except NpuoptError:
             raise
         except Exception as error:  # It is the user's code, and can raise anything.
-            cause = f"{type(error).__name__}: {error}"
+            cause = describe_failure(error)
             raise InputError(f"The task {self.title} failed: {cause}. Correct it.") from None
         if not 0 <= score <= 1:
             raise InputError(f"The task's function gave {score}. Return a score from 0 to 1.")

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from ..irgraph.query import Array
-from ..report.losses import GOOD, LOST, UNKNOWN, Figure, Loss
+from ..report.losses import Figure, Loss
+from ..report.verdict import GOOD, LOST, UNKNOWN
 from .base import SURE, Tallies, Task, share
 from .classes import Classes
 from .clues import Outputs
@@ -37,7 +38,7 @@ class Limits:
         return min((x for x in (self.max_loss, by_db) if x is not None), default=task.limit)
 
 
-def verdict_on(points: float, margin: float, limit: float) -> str:
+def _verdict_on(points: float, margin: float, limit: float) -> str:
     """The loss must be on one side of the limit, and its margin within a factor of 2 of it."""
     if points <= limit:
         return GOOD if points + margin <= 2 * limit else UNKNOWN
@@ -71,10 +72,8 @@ class Tasks:
         self.active += [task for name, task in general.items() if name not in sure]
 
     def __str__(self) -> str:
-        return "; ".join(
-            f"{task.name} in {', '.join(task.outputs)}, by {task.by or 'a guess'}"
-            for task in self.found
-        )
+        found = (f"{task.name}, by {task.by or 'a guess'}" for task in self.found)
+        return "; ".join(dict.fromkeys(found)) or "no task"
 
     @property
     def decoders(self) -> list[Spec]:
@@ -239,15 +238,14 @@ def _judge(evidence: _Evidence, limit: float, calibrated: bool) -> Loss:
     margin = SURE * math.hypot(_spread(task.loss, evidence.tallies), points / count)
     if calibrated or not isinstance(task, Values):
         margin = math.hypot(margin, task.unseen(tallies))
-    found = replace(blank, points=points, margin=margin, figures=task.figures(tallies))
-    return _with_verdict(found)
+    return revised(replace(blank, figures=task.figures(tallies)), points, margin)
 
 
-def _with_verdict(loss: Loss) -> Loss:
-    assert loss.points is not None
-    verdict = verdict_on(loss.points, loss.margin, loss.limit)
+def revised(loss: Loss, points: float, margin: float) -> Loss:
+    """The record with these numbers, and the verdict that follows from them."""
+    verdict = _verdict_on(points, margin, loss.limit)
     why = "too few samples to tell. Give more with --data" if verdict == UNKNOWN else ""
-    return replace(loss, verdict=verdict, why=why)
+    return replace(loss, points=points, margin=margin, verdict=verdict, why=why)
 
 
 def _with_labels(loss: Loss, float_hits: Array, other_hits: Array) -> Loss:
@@ -259,5 +257,5 @@ def _with_labels(loss: Loss, float_hits: Array, other_hits: Array) -> Loss:
     figures = [share("top-1 in floats", float_hits), share("top-1 in INT8", other_hits)]
     figures = [*loss.figures, *figures, Figure("measured loss", points, margin, "points")]
     if points - margin > loss.points:
-        return _with_verdict(replace(loss, points=points, margin=margin, figures=figures))
+        return revised(replace(loss, figures=figures), points, margin)
     return replace(loss, figures=figures)

@@ -2,88 +2,95 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
-import numpy as np
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from ...report.accuracy import Accuracy
-from ...verify.inputs import Sample
+from ...report.losses import Loss
+from ...report.verdict import LOST, UNKNOWN
+from ...tasks import revised
+from ...verify.models import Results
 from ...verify.runtime import CannotRun
-from ...verify.tasks import Classes, Measure, Outputs, Signal, Task, with_labels
 from ..chain import Chain
 from ..feeds import Feeds
 from ..fitted import Fitted
 from ..job import Job
 from ..settings import Settings
-from .quantizing import FEWEST_TO_MEASURE, Quantizing, Scaled, limit_of
+from ..yardstick import MOST_SEEN, Yardstick
+from .quantizing import Scaled
 
 _FEWEST_SURE = 200  # Samples. With fewer, more of them is worth a try.
+_FEWEST_TO_POOL = 32  # With fewer, the held-out ones could not show that the others flatter.
+_ONE_SAMPLE = (
+    "one distinct sample is too few, since none is left to measure on. Give 64 with --data"
+)
 
 
 def measure_accuracy(job: Job, fitted: Fitted, scaled: Scaled, asked: Settings) -> Accuracy | None:
-    """The figures of the Q/DQ model, and whether its loss is within the limit."""
+    """The Q/DQ model's loss in each task, and whether all are within their limits."""
     if (work := scaled.work) is None:
         return None
-    accuracy, task, count = work.accuracy, work.task, len(job.samples)
-    accuracy.task, accuracy.samples = task.name, len(work.roles.held_out)
-    if work.roles.held_out:
-        found = _measure(job, fitted, scaled, work, task, work.roles.held_out)
-    else:
-        doubt = f"that takes {FEWEST_TO_MEASURE} samples, and --data has {count}"
-        found = Measure(
-            _measure(job, fitted, scaled, work, Signal(), range(min(count, 4))).figures, None, doubt
-        )
-    accuracy.figures, accuracy.doubt = list(map(str, found.figures)), found.doubt
-    accuracy.values = {figure.name: figure.value for figure in found.figures}
-    limit = limit_of(work)
-    accuracy.limit = (
-        f"at least {-limit:g} dB" if task.in_decibels else f"at most {limit:g} points lost"
-    )
-    if asked.build and asked.build.min_cosine is not None:
-        accuracy.limit = "--min-cosine alone"
-    elif found.shortfall is not None and not found.shortfall <= limit:
-        accuracy.ok, accuracy.advice = False, _advice(job, fitted, asked, work)
+    stick, accuracy = work.yardstick, work.accuracy
+    accuracy.samples, accuracy.recognised = len(stick.roles.held_out), str(stick.tasks)
+    try:
+        losses = _losses(job, fitted, scaled, stick)
+    except CannotRun as error:
+        accuracy.ok, accuracy.doubt = False, f"onnxruntime cannot run every sample: {error}"
+        return accuracy
+    accuracy.take(losses)
+    if any(loss.points is not None and loss.points > loss.limit for loss in losses):
+        accuracy.advice = _advice(job, fitted, asked)
     return accuracy
 
 
-def _measure(
-    job: Job, fitted: Fitted, scaled: Scaled, work: Quantizing, task: Task, indices: Sequence[int]
-) -> Measure:
-    names = list(job.before.outputs)
-    floats = Chain(fitted.parts, fitted.path)
+def _losses(job: Job, fitted: Fitted, scaled: Scaled, stick: Yardstick) -> list[Loss]:
+    def measured(indices: Sequence[int]) -> list[Loss]:
+        labels = stick.labels and [stick.labels[index] for index in indices]
+        return stick.tasks.measure(_pairs(job, fitted, scaled, indices), stick.limits, labels)
+
+    roles = stick.roles
+    if not roles.held_out:
+        found = measured(roles.everything)
+        return [
+            replace(x, verdict=UNKNOWN, why=_ONE_SAMPLE) if x.verdict != LOST else x for x in found
+        ]
+    found = measured(roles.held_out)
+    if any(loss.verdict == UNKNOWN for loss in found):
+        return list(map(_pooled, found, measured(roles.everything[:MOST_SEEN])))
+    return found
+
+
+def _pooled(held_out: Loss, on_all: Loss) -> Loss:
+    """Where the held-out samples settle nothing, the calibration's own may, unless they flatter."""
+    if held_out.verdict != UNKNOWN:
+        return held_out
+    if held_out.points is None or on_all.points is None or on_all.points >= held_out.points:
+        return on_all
+    if on_all.samples >= _FEWEST_TO_POOL and on_all.points >= held_out.points - held_out.margin:
+        return on_all
+    return revised(on_all, held_out.points, on_all.margin)
+
+
+def _pairs(
+    job: Job, fitted: Fitted, scaled: Scaled, indices: Sequence[int]
+) -> Iterator[tuple[Results, Results]]:
+    """Each sample's results in floats and in integers."""
+    floats, samples = Chain(fitted.parts, fitted.path), Feeds(job.samples, job.by_input).normalized
     integers = [
         (part, scaled.made[part].runnable() if part.on_npu else part.runnable(fitted.path))
         for part in fitted.parts
     ]
-
-    def in_floats(sample: Sample) -> Outputs:
-        results = floats.run(sample)
-        return [results[name] for name in names]
-
-    def in_integers(sample: Sample) -> Outputs:
-        known = dict(sample)
+    for done, index in enumerate(indices):
+        job.options.progress("Measuring accuracy", done / len(indices))
+        known = dict(sample := samples[index])
         for part, model in integers:
             known |= model.run(part.inputs(known))
-        return [known[name] for name in names]
-
-    samples = Feeds(job.samples, job.by_input).normalized
-    tallies, hits = [], []
-    try:
-        for done, index in enumerate(indices):
-            job.options.progress("Measuring accuracy", done / len(indices))
-            pair = in_floats(sample := samples[index]), in_integers(sample)
-            tallies.append(task.tally(*pair))
-            if work.labels is not None and isinstance(task, Classes):
-                hits.append([task.answers(outputs)[0] == work.labels[index] for outputs in pair])
-    except CannotRun as error:
-        return Measure([], None, f"onnxruntime cannot run every sample: {error}")
-    found = task.measure(tallies)
-    return with_labels(found, *np.array(hits).T) if hits else found
+        yield floats.run(sample), known
 
 
-def _advice(job: Job, fitted: Fitted, asked: Settings, work: Quantizing) -> str:
+def _advice(job: Job, fitted: Fitted, asked: Settings) -> str:
     """The likeliest cures first."""
-    target, options = fitted.plan.target, work.options
+    target, options = fitted.plan.target, asked.accuracy
     chip, cures = target.integers, []
     if fitted.traps and not asked.options.split_host and chip and chip.only_integers:
         cures.append("--split-host, which decodes the outputs in floats on the host")
@@ -97,7 +104,6 @@ def _advice(job: Job, fitted: Fitted, asked: Settings, work: Quantizing) -> str:
         cures.append(f"{_FEWEST_SURE} typical samples, with the board's --mean, --std and --resize")
     if target.precisions[0] != "int8":
         cures.append(f"--compile --quantize {target.precisions[0]}")
-    accept = "--min-db" if work.task.in_decibels else "--max-loss"
     return (
-        f"Try {'; or '.join(cures or ['training with quantisation'])}. {accept} accepts the loss."
+        f"Try {'; or '.join(cures or ['training with quantisation'])}. --max-loss accepts the loss."
     )

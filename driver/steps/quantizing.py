@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 
 from ...errors import InputError, unknown_name
-from ...frontend.labels import read_labels
 from ...frontend.samples import picked
 from ...irgraph.names import origin
 from ...irgraph.query import is_op
@@ -23,38 +21,18 @@ from ...quantize.search import Quantiser
 from ...report.accuracy import Accuracy, LayerLoss, SearchStep
 from ...report.data import finite
 from ...report.record import warning
-from ...verify.recognise import find_task
+from ...tasks import Tasks, recognise
+from ...verify.inputs import Sample
 from ...verify.runtime import CannotRun
-from ...verify.tasks import Classes, Outputs, Signal, Task
-from ..chain import Chain, Part
-from ..feeds import Feeds, feeds_of
+from ..chain import Part
+from ..feeds import feeds_of
 from ..fitted import Fitted
 from ..job import Job
 from ..options import QuantizeOptions
 from ..settings import Settings
+from ..yardstick import Yardstick
 
-FEWEST_TO_MEASURE = 32
-_FEWEST_TO_CHOOSE = 4
-_MOST_TRIALS = 16
-_SEEN_FOR_TASK = 8
-_MOST_CONTEXT = 256
-
-
-@dataclass(frozen=True)
-class Roles:
-    """Each sample has one use. These are their indices."""
-
-    fitted: Sequence[int]
-    trials: Sequence[int]  # Choose between steps.
-    held_out: Sequence[int]  # Nothing that chooses anything sees these.
-
-    @classmethod
-    def deal(cls, count: int) -> Roles:
-        """At random, since samples are often sorted by class or by time."""
-        order = np.random.default_rng(0).permutation(count).tolist()
-        held = count // 4 if count >= FEWEST_TO_MEASURE else 0
-        tried = min(max(count // 8, 2), _MOST_TRIALS) if count >= _FEWEST_TO_CHOOSE else 0
-        return cls(order[held + tried :], order[held : held + tried], order[:held])
+_SEEN_OF_A_PART = 16
 
 
 @dataclass
@@ -62,9 +40,7 @@ class Quantizing:
     """What the quantiser hands to the gate that measures it."""
 
     options: QuantizeOptions
-    roles: Roles
-    task: Task = field(default_factory=Signal)
-    labels: Sequence[int] | None = None
+    yardstick: Yardstick
     accuracy: Accuracy = field(default_factory=Accuracy)
     notes: list[str] = field(default_factory=list)
 
@@ -79,17 +55,18 @@ class Scaled:
     notes: Sequence[str] = ()
 
 
-def quantize_parts(job: Job, fitted: Fitted, asked: Settings) -> Scaled:
+def quantize_parts(job: Job, fitted: Fitted, stick: Yardstick | None, asked: Settings) -> Scaled:
     """Quantise each of the NPU's parts, and write its Q/DQ model and its ranges."""
     options = asked.accuracy
     if not fitted.report.legal:
         why = f"{fitted.report.target} refuses nodes of it"
         return Scaled(notes=[f"It was not quantised, since {why}."])
-    work = Quantizing(options, Roles.deal(len(job.samples)))
     table = Table() if options.ranges is None else read_table(Path(options.ranges))
-    work.notes += _check_names(table, fitted.on_npu)
+    notes = _check_names(table, fitted.on_npu)
     try:
-        _find_task(job, fitted, work)
+        if stick is None:
+            raise CannotRun("onnxruntime runs it on none of the samples")
+        work = Quantizing(options, stick, notes=notes)
         made = {part: _quantize(job, fitted, work, part, table) for part in fitted.on_npu}
     except CannotRun as error:
         why = f"npuopt cannot quantise this model ({error})"
@@ -121,63 +98,28 @@ def _check_names(table: Table, parts: Sequence[Part]) -> list[str]:
     ]
 
 
-def _find_task(job: Job, fitted: Fitted, work: Quantizing) -> None:
-    names, chain = list(job.before.outputs), Chain(fitted.parts, fitted.path)
-    samples = Feeds(picked(job.samples, work.roles.fitted[:_MOST_CONTEXT]), job.by_input).normalized
-
-    def answers() -> Iterator[Outputs]:
-        for done, results in enumerate(map(chain.run, samples)):
-            job.options.progress("Running the float model", done / len(samples))
-            yield [results[name] for name in names]
-
-    stream = answers()
-    seen = list(itertools.islice(stream, _SEEN_FOR_TASK))
-    shapes = [sizes for sizes in job.before.inputs.values() if sizes and len(sizes) == 4]
-    sides = [(s[2], s[3]) if s[1] <= 4 else (s[1], s[2]) for s in shapes]
-    has_labels = work.options.labels is not None
-    asked = work.options.task or ("classes" if has_labels else None)
-    work.task = task = find_task(asked, names, seen, next(iter(sides), None))
-    for outputs in itertools.chain(seen, stream) if task.wants_context else ():
-        task.see(outputs)
-    if work.options.labels is not None:
-        if not isinstance(task, Classes) or len(task.answers(seen[0])) > 1:
-            raise InputError("--labels are for a classifier with a batch of 1. Leave them out.")
-        sizes = len(job.samples), seen[0][0].size
-        work.labels = read_labels(work.options.labels, job.sample_files, *sizes)
-    wrong, right = ("max_loss", "min_db") if task.in_decibels else ("min_db", "max_loss")
-    if getattr(work.options, wrong) is not None:
-        work.notes.append(
-            warning(
-                f"--{wrong.replace('_', '-')} does not apply to the task {task.name}."
-                f" Give --{right.replace('_', '-')}, or another --task."
-            )
-        )
-
-
-def limit_of(work: Quantizing) -> float:
-    """The greatest shortfall that passes."""
-    options, task = work.options, work.task
-    if task.in_decibels:
-        return task.limit if options.min_db is None else -options.min_db
-    return task.limit if options.max_loss is None else options.max_loss
+def _tasks_of(part: Part, samples: Sequence[Sample]) -> Tasks:
+    """What a part hands on to the next holds no answers yet."""
+    return recognise(part.model, map(part.runnable().run, samples), "signal")
 
 
 def _quantize(job: Job, fitted: Fitted, work: Quantizing, part: Part, table: Table) -> Quantized:
     graph, samples = part.model.graph, feeds_of(job, fitted, part).normalized
     given = replace(table, ranges=collect_ranges(graph) | table.ranges)
     is_last = [value.name for value in graph.outputs] == list(job.before.outputs)
-    task, limit = (work.task, limit_of(work)) if is_last else (Signal(), Signal.limit)
-    seen, trials = picked(samples, work.roles.fitted), picked(samples, work.roles.trials)
+    stick = work.yardstick
+    seen, trials = picked(samples, stick.roles.fitted), picked(samples, stick.roles.trials)
+    tasks = stick.tasks if is_last else _tasks_of(part, seen[:_SEEN_OF_A_PART])
     with np.errstate(all="ignore"):  # Masks are infinite, and stay in floats.
         quantiser = Quantiser(
-            graph, fitted.plan.target, task, seen, trials, given, job.options.progress
+            graph, fitted.plan.target, tasks, seen, trials, given, job.options.progress
         )
         if not quantiser.able:
             raise CannotRun("none of its layers has an integer form that npuopt knows")
         chip = quantiser.network.chip
         if chip.only_integers and any(is_op(node, "MatMul") for node in graph):
             raise CannotRun("the compiler takes no scales for a MatMul, and the chip has no floats")
-        scheme = quantiser.search(limit, work.options.max_slowdown / 100)
+        scheme = quantiser.search(stick.limits, work.options.max_slowdown / 100)
     if unused := [name for name in quantiser.pins.unused if name in table.ranges]:
         work.notes.append(
             warning(f"{len(unused)} tensors of --ranges, such as {unused[0]}, are never rounded.")

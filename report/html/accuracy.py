@@ -5,22 +5,41 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ..accuracy import Accuracy, LayerLoss, SearchStep, precision_summary, verdict
+from ..losses import Loss
+from ..verdict import GOOD, LOST
 from .markup import Content, Markup, count, folded, section, table, tag
 
 _WORST = 12
+_TONES = {GOOD: "good", LOST: "bad"}
 
 
 def accuracy_section(accuracy: Accuracy) -> Markup:
     """The measure, each layer's share of the loss, and the steps that were tried."""
-    tone = "bad" if not accuracy.ok else "warn" if accuracy.doubt else "good"
+    tone = "warn" if accuracy.doubt else "good" if accuracy.ok else "bad"
     lead = "Measured in onnxruntime on the Q/DQ model. A \u00b1 is a 95% margin. "
     return section(
         "int8",
         "INT8",
         tag("p.lead", lead, precision_summary(accuracy)),
         tag(f"p.note.{tone}", verdict(accuracy), " ", accuracy.advice),
+        losses_card(accuracy.losses, accuracy.recognised) if accuracy.losses else None,
         tag("article.card", tag("h3", "Loss by layer"), _layers(accuracy.layers)),
         tag("article.card", tag("h3", "Steps"), _steps(accuracy.steps)),
+    )
+
+
+def losses_card(losses: Sequence[Loss], recognised: str) -> Markup:
+    """A row for each task."""
+
+    def row(loss: Loss) -> list[Content]:
+        outputs = tag("code", ", ".join(loss.outputs))
+        found = "; ".join([*map(str, loss.all_figures), *([loss.why] if loss.why else [])])
+        badge = tag(f"span.badge.{_TONES.get(loss.verdict, 'warn')}", loss.verdict)
+        return [loss.task, outputs, found, f"{loss.limit:.3g}", badge]
+
+    rows = table(["Task", "Outputs", "Measured", "Limit", "Verdict"], map(row, losses), (3,))
+    return tag(
+        "article.card", tag("h3", "Loss by task"), tag("p", f"Recognised: {recognised}."), rows
     )
 
 

@@ -18,8 +18,9 @@ from npuopt.quantize.grid import TensorGrid
 from npuopt.quantize.linear import Linear
 from npuopt.quantize.ranges import Table
 from npuopt.quantize.search import Quantiser
+from npuopt.tasks import Limits, recognise
 from npuopt.testing import add_conv, assert_same_interface, builders, shapes
-from npuopt.verify.tasks import Signal
+from npuopt.verify import Runnable
 
 CHIPS = ["rk1808", "rk3588", "rv1106", "bm1684", "bm1684x"]
 TOKENS = [
@@ -103,8 +104,9 @@ def searched(source, chip):
     for node in loaded.graph:
         refresh(node)
     target = npuopt.get_target(chip)
-    quantiser = Quantiser(loaded.graph, target, Signal(), data[3:], data[:3], Table(), print)
-    return loaded, quantiser.search(Signal.limit, 0)
+    tasks = recognise(loaded, map(Runnable(lambda: loaded).run, data), "signal")
+    quantiser = Quantiser(loaded.graph, target, tasks, data[3:], data[:3], Table(), print)
+    return loaded, quantiser.search(Limits(), 0)
 
 
 @pytest.mark.parametrize("chip", CHIPS)

@@ -18,7 +18,7 @@ from int8_models import (
 from text_models import model
 
 import npuopt
-from npuopt.driver.steps.quantizing import Roles
+from npuopt.driver.yardstick import Roles
 
 UNSEEN = samples(16, seed=9)
 
@@ -109,7 +109,7 @@ def test_an_output_that_one_scale_flattens_is_a_trap_without_a_concat():
 def test_nothing_that_chooses_sees_the_held_out_samples():
     data = samples(32)
     changed = list(data)
-    for index in Roles.deal(32).held_out:
+    for index in Roles.deal(range(32)).held_out:
         changed[index] = {"x": data[index]["x"] * 3}
     first, second = (quantize(mobile_net(), "bm1684", each) for each in (data, changed))
     assert first.int8.SerializeToString() == second.int8.SerializeToString()
