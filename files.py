@@ -46,9 +46,16 @@ def staging(path: Path) -> Iterator[Path]:
 
 def publish(staged: Path, path: Path) -> None:
     """Put a staged file or folder in place."""
-    if staged.is_dir() and path.is_dir():
-        shutil.move(path, staged.with_name(staged.name + ".old"))
-    staged.replace(path)
+    if not (staged.is_dir() and path.is_dir()):
+        staged.replace(path)
+        return
+    old = staged.with_name(staged.name + ".old")
+    try:
+        shutil.move(path, old)
+        staged.replace(path)
+    finally:
+        if not path.exists():  # It failed or was interrupted between the two.
+            shutil.move(old, path)
 
 
 @contextmanager

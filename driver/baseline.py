@@ -18,7 +18,6 @@ from ..frontend.samples import Dataset, load_samples
 from ..frontend.source import Source
 from ..irgraph.query import dtype, shape
 from ..report.data import WholeCheck, finite
-from ..report.record import warning
 from ..verify.inputs import Sample, made_up_samples
 from ..verify.metric import Finding, Verdict
 from ..verify.models import Precision, Results, Runnable, check_model, draws_unseeded
@@ -46,26 +45,10 @@ def user_data(graph: ir.Graph, options: InputOptions) -> Dataset:
         if len(paths) < len(given):
             raise InputError("`data` mixes paths and samples. Give one kind.")
         found = load_samples(paths, specs, preparation_of(options))
-        found.notes += _picture_notes(found, options)
+        if options.resize and not found.has_pictures:
+            found.notes.append("--resize has no use, as --data holds no pictures.")
         return found
     return Dataset([{spec.name: _fitted(sample, spec) for spec in specs} for sample in given])
-
-
-def _picture_notes(data: Dataset, options: InputOptions) -> list[str]:
-    mean, std = options.mean, options.std
-    if not data.has_pictures:
-        return ["--resize has no use, as --data holds no pictures."] if options.resize else []
-    if not (any(0 < x < 1 for x in mean) or any(x < 1 for x in std)):
-        return []
-    flags = {"--mean": mean, "--std": std or [1]}
-    wanted = [f"{k} {','.join(f'{255 * x:g}' for x in v)}" for k, v in flags.items() if v]
-    return [
-        warning(
-            "--mean and --std look like those for pixels from 0 to 1, but pictures run from 0"
-            f" to 255, so the model gets values up to {255 / min(std or [1]):,.0f}."
-            f" If it takes them normalised, give {' '.join(wanted)}."
-        )
-    ]
 
 
 def _fitted(sample: Any, spec: InputSpec) -> Any:

@@ -15,7 +15,7 @@ import onnx_ir as ir
 
 from ..errors import CheckError
 from ..files import scratch_folder
-from ..frontend.normalization import normalizations
+from ..frontend.normalization import normalizations, require_pixel_scale
 from ..frontend.source import ModelLike, Source
 from ..irgraph.names import origin
 from ..irgraph.regions import Region
@@ -69,6 +69,8 @@ class Job:
         self.sample_files = data.sources
         self.notes += data.notes
         self.by_input = normalizations(input_specs(graph), options.mean, options.std)
+        statistics = input_specs(graph), options.mean, options.std
+        require_pixel_scale(*statistics, self.samples, has_pictures=data.has_pictures)
         self.original = original_of(self.source, graph)
         options.progress("Running the original", None)
         real = checked_samples(self.samples, graph, options)

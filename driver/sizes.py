@@ -13,7 +13,6 @@ from typing import Any
 from ..codegen import Backend
 from ..codegen.bundle.folder import require_room, write_manifest
 from ..codegen.bundle.sharing import share_files
-from ..codegen.earlier import publish_folder
 from ..errors import InputError
 from ..files import scratch_folder, staging
 from ..frontend.source import ModelLike
@@ -24,6 +23,7 @@ from .pipeline import Result, optimize
 from .plan import make_plan
 from .reading import shapes_of
 from .steps.bundling import size_name
+from .steps.publishing import publish_bundle
 
 Shapes = Mapping[str, Sequence[int]] | Sequence[Any]
 
@@ -69,8 +69,10 @@ def optimize_sizes(
         if compile and folder:
             last = results[-1].report
             if all(single.exists() for single in singles):
-                last.notes += _join(singles, folder, backend, compile)
-                last.bundle = str(compile.bundle)
+                failed = any(each.report.exit_code for each in results)
+                place, notes = _join(singles, folder, backend, compile, failed=failed)
+                last.notes += notes
+                last.bundle = str(compile.bundle) if place == folder else None
             else:
                 last.notes.append(
                     warning(f"not every size was compiled, so {folder} is as it was.")
@@ -79,8 +81,13 @@ def optimize_sizes(
 
 
 def _join(
-    singles: Sequence[Path], folder: Path, backend: Backend, compiling: CompileOptions
-) -> list[str]:
+    singles: Sequence[Path],
+    folder: Path,
+    backend: Backend,
+    compiling: CompileOptions,
+    *,
+    failed: bool,
+) -> tuple[Path, list[str]]:
     manifests = [json.loads((single / "manifest.json").read_bytes()) for single in singles]
     manifest = manifests[0] | {"sizes": [each["sizes"][0] for each in manifests]}
     with staging(folder) as drafts:
@@ -99,4 +106,5 @@ def _join(
                 if why
                 else "The bundle's sizes share one compiled file, which its simulator has run."
             )
-        return [*notes, *publish_folder(draft, folder)]
+        place, more = publish_bundle(draft, folder, failed=failed)
+        return place, [*notes, *more]

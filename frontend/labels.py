@@ -16,7 +16,7 @@ from ..errors import InputError
 from . import sample_files
 
 # numpy.savetxt writes 12 as 1.200000000000000000e+01.
-_CLASS = r"""["']?(?P<label>\d{1,9}(?:\.0*)?|\d\.\d+[eE]\+0\d)["']?"""
+_CLASS = r"""["']?(?P<label>\d{1,9}(?:\.0*)?|\d(?:\.\d+)?[eE]\+0\d)["']?"""
 _NAME, _GAP = r"""["']?(?P<name>.+?)["']?""", r"[\s,;|:]+"
 _ROW_NUMBER = r"(?:\d+[,;\t] *(?=.+[,;\t]))?"  # As pandas writes before the other columns.
 _LINES = (

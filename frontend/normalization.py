@@ -16,6 +16,9 @@ from .images import channel_axis
 Array = NDArray[Any]
 Sample = Mapping[str, Array]
 
+_GLANCE = 8  # Samples that show whether an input holds pixels.
+_DARKEST_WHITE = 32
+
 
 @dataclass(frozen=True)
 class InputSpec:
@@ -91,6 +94,45 @@ def normalizations(
         means, stds = (np.broadcast_to(v, count).reshape(layout) for v in (mean or [0], std or [1]))
         found[spec.name] = Normalization(means.astype(np.float32), stds.astype(np.float32))
     return found
+
+
+def require_pixel_scale(
+    inputs: Sequence[InputSpec],
+    mean: Sequence[float],
+    std: Sequence[float],
+    samples: Sequence[Sample],
+    *,
+    has_pictures: bool,
+) -> None:
+    """Refuse a mean or std for values from 0 to 1, where the model will be fed 0 to 255."""
+    unit_mean, unit_std = any(0 < x < 1 for x in mean), any(x < 1 for x in std)
+    if not (unit_mean or unit_std):
+        return
+    by_input = normalizations(inputs, mean, std)
+    specs = [spec for spec in inputs if spec.name in by_input]
+    if not (has_pictures or any(_takes_pixels(spec, samples) for spec in specs)):
+        return
+    if max(mean, default=0) > 1:  # Some tools take the factor that pixels are multiplied by.
+        std = [1 / x if x < 0.05 else 255 * x if x < 1 else x for x in std]
+    else:
+        mean = [255 * x for x in mean]
+        std = [1 / x if x < 0.05 else 255 * x if x <= 1 else x for x in std or [1]]
+    flags = {"--mean": mean, "--std": std}
+    wanted = [f"{flag} {','.join(f'{x:g}' for x in each)}" for flag, each in flags.items() if each]
+    raise InputError(
+        "--mean and --std do not suit pictures, which run from 0 to 255 and become"
+        f" (x - mean) / std. You probably want {' '.join(wanted)}. If the board will feed values"
+        " from 0 to 1, give such arrays with --data."
+    )
+
+
+def _takes_pixels(spec: InputSpec, samples: Sequence[Sample]) -> bool:
+    axis = channel_axis(spec.shape)
+    if axis is None or not len(samples):
+        return spec.image_axis is not None and spec.shape[spec.image_axis] == 3
+    arrays = [sample[spec.name] for sample in samples[:_GLANCE]]
+    low, high = min(x.min(initial=0) for x in arrays), max(x.max(initial=0) for x in arrays)
+    return bool(low >= 0 and _DARKEST_WHITE <= high <= 255)
 
 
 def normalize(sample: Sample, by_input: Mapping[str, Normalization]) -> dict[str, Array]:

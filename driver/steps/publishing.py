@@ -1,9 +1,10 @@
-"""Putting a run's drafts in place together."""
+"""Putting a run's drafts in place together, without losing what an earlier run or a user made."""
 
 from __future__ import annotations
 
 import filecmp
 import glob
+import itertools
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -15,6 +16,7 @@ from google.protobuf.message import DecodeError
 
 from ...codegen.earlier import publish_folder
 from ...files import publish, require_writable, staging
+from ...quantize.ranges import is_untouched
 from ...report.record import warning
 from ...report.stored import Report
 from ...targets import BACKENDS
@@ -24,6 +26,8 @@ from ..job import Job
 from ..settings import Settings
 from .compiling import Compiled
 from .quantizing import Scaled
+
+_INT8, _RANGES, _BUILD, _FAILED = ".int8.onnx", ".ranges.json", ".build", ".failed"
 
 
 @dataclass(frozen=True)
@@ -48,44 +52,115 @@ def drafts_for(job: Job, asked: Settings) -> Iterator[Drafts]:
 def publish_drafts(
     job: Job, asked: Settings, drafts: Drafts, made: tuple[Fitted, Scaled, Compiled], report: Report
 ) -> Report:
-    """Move the drafts into place, the model last, so that one that exists has all of its files."""
+    """Move the drafts into place, or to a folder of their own if the run failed over a build."""
     (fitted, scaled, compiled), output = made, asked.output
     assert output is not None
-    files = [*fitted.files, *scaled.files]
-    for draft in files:
+    shown = [*fitted.files, *scaled.files, *compiled.files]
+    for draft in (*fitted.files, *scaled.files):
         require_writable(output.with_name(draft.name), keep=job.inputs)
-    shown = [*files, *compiled.files]
-    every = [*shown, *compiled.logs]
-    fresh = [output.with_name(draft.name) for draft in every]
-    notes = remove_stale_parts(output, [*fresh, *job.inputs])
-    for each in compiled.builds:
-        if each.build:  # An earlier one would pass for the new ONNX file's.
-            output.with_name(each.artifact.name).unlink(missing_ok=True)
-    notes += _left_behind(job, fitted, output, fresh)
+    earlier = _earlier_results(job, fitted, output)
+    if spared := _spared(earlier, compiled, report):
+        folder = output.with_suffix(_FAILED)
+        notes = _publish_apart([*shown, *compiled.logs], folder, report)
+        notes.append(_kept(spared, folder))
+    else:
+        folder, (shown, notes) = output.parent, _spare_edits(shown, output, asked)
+        notes += _publish_beside([*shown, *compiled.logs], job, fitted, output, earlier)
     if asked.build and asked.bundle and drafts.bundle and drafts.bundle.exists():
-        notes += publish_folder(drafts.bundle, asked.bundle)
-        report = replace(report, bundle=str(asked.build.bundle))
-    for draft, final in reversed(list(zip(every, fresh))):
+        place, more = publish_bundle(drafts.bundle, asked.bundle, failed=bool(report.exit_code))
+        notes += more
+        report = replace(report, bundle=str(asked.build.bundle) if place == asked.bundle else None)
+    files = [str(folder / draft.name) for draft in shown]
+    return replace(report, files=files, notes=[*report.notes, *notes])
+
+
+def publish_bundle(draft: Path, folder: Path, *, failed: bool) -> tuple[Path, list[str]]:
+    """Put a bundle in place, or beside an earlier one if it failed. Returns where, and notes."""
+    if not (failed and folder.is_dir() and any(folder.iterdir())):
+        return folder, publish_folder(draft, folder)
+    beside = folder.with_name(folder.name + _FAILED)
+    return beside, [*publish_folder(draft, beside), _kept([folder], beside)]
+
+
+def _kept(earlier: Sequence[Path], place: Path) -> str:
+    names = ", ".join(path.name for path in earlier)
+    return warning(f"this run failed, so it leaves {names} as before, and writes to {place}.")
+
+
+def _earlier_results(job: Job, fitted: Fitted, output: Path) -> list[Path]:
+    """What earlier runs made of the ONNX file and its parts, for any chip."""
+    backends = (*BACKENDS, *fitted.plan.backends)
+    suffixes = (end for each in backends for end in (each.suffix, *each.chip_suffixes.values()))
+    ends = sorted({_INT8, _RANGES, _BUILD, *suffixes})
+    paths = [part.path(output).with_suffix(end) for part in fitted.parts for end in ends]
+    return [path for path in paths if path.exists() and path not in job.inputs]
+
+
+def _spared(earlier: Sequence[Path], compiled: Compiled, report: Report) -> list[Path]:
+    """The results that this run may not replace, or part from their ONNX file, since it failed."""
+    if not report.exit_code or report.verdict is None:
+        return []
+    failures = [each for each in report.verdict.evidence if each.exit_code]
+    # Without its toolchain, a build folder is all that a run can make, and is no failure's.
+    only_lacks_toolchain = len(failures) == 1 and any(
+        each.build is None and each.result.build_folder for each in compiled.builds
+    )
+    free = (_RANGES, _INT8, _BUILD) if only_lacks_toolchain else (_RANGES,)
+    return [path for path in earlier if not path.name.endswith(free)]
+
+
+def _publish_apart(drafts: Sequence[Path], folder: Path, report: Report) -> list[str]:
+    def moved(path: str | None) -> str | None:
+        return path and str(folder / Path(path).name)
+
+    with staging(folder) as scratch:
+        (together := scratch / folder.name).mkdir()
+        for draft in drafts:
+            draft.replace(together / draft.name)
+        notes = publish_folder(together, folder)
+    for each in report.compilations:
+        if each.cause and each.build_folder:
+            each.cause = each.cause.replace(each.build_folder, str(moved(each.build_folder)))
+        each.artifact, each.log = moved(each.artifact), moved(each.log)
+        each.build_folder = moved(each.build_folder)
+    return notes
+
+
+def _spare_edits(
+    drafts: Sequence[Path], output: Path, asked: Settings
+) -> tuple[list[Path], list[str]]:
+    """Keep a range table that the user has changed. Returns the drafts to publish, and notes."""
+    table, given = output.with_suffix(_RANGES), asked.accuracy.ranges
+    others = [draft for draft in drafts if draft.name != table.name]
+    if len(others) == len(drafts) or not table.exists() or is_untouched(table):
+        return list(drafts), []
+    if given is not None and table.samefile(given):
+        return others, [f"{table} is your --ranges, so it stays as you left it."]
+    marks = (f".edited{number or ''}.json" for number in itertools.count())
+    aside = next(path for path in map(table.with_suffix, marks) if not path.exists())
+    table.rename(aside)
+    note = f"{table} had changes that this run did not use. Give them with --ranges {aside}"
+    return list(drafts), [warning(note)]
+
+
+def _publish_beside(
+    drafts: Sequence[Path], job: Job, fitted: Fitted, output: Path, earlier: Sequence[Path]
+) -> list[str]:
+    """The model goes last, so that one that exists has all of its files."""
+    fresh = [output.with_name(draft.name) for draft in drafts]
+    notes = remove_stale_parts(output, [*fresh, *job.inputs])
+    if not (output.is_file() and filecmp.cmp(output, fitted.draft_of(fitted.main), shallow=False)):
+        notes += [
+            warning(f"{path} is from an earlier run, and was not made from the new {output.name}.")
+            for path in earlier
+            if path not in fresh
+        ]
+    for draft, final in reversed(list(zip(drafts, fresh))):
         if draft.is_dir():
             notes += publish_folder(draft, final)
         else:
             publish(draft, final)
-    return replace(report, files=list(map(str, fresh[: len(shown)])), notes=[*report.notes, *notes])
-
-
-def _left_behind(job: Job, fitted: Fitted, output: Path, fresh: Sequence[Path]) -> list[str]:
-    """What was made of an earlier ONNX file. That took long, so it gets a note and stays."""
-    if output.is_file() and filecmp.cmp(output, fitted.draft_of(fitted.main), shallow=False):
-        return []
-    backends = (*BACKENDS, *fitted.plan.backends)
-    suffixes = (end for each in backends for end in (each.suffix, *each.chip_suffixes.values()))
-    ends = {".int8.onnx", ".ranges.json", ".build", *suffixes}
-    paths = [part.path(output).with_suffix(end) for part in fitted.parts for end in sorted(ends)]
-    return [
-        warning(f"{path} is from an earlier run, and was not made from the new {output.name}.")
-        for path in paths
-        if path.exists() and path not in (*fresh, *job.inputs)
-    ]
+    return notes
 
 
 def remove_stale_parts(path: Path, keep: Sequence[Path]) -> list[str]:

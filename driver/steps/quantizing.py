@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -13,6 +12,7 @@ from ...errors import InputError, unknown_name
 from ...frontend.samples import picked
 from ...irgraph.names import origin
 from ...irgraph.query import is_op
+from ...quantize.edits import check_edits
 from ...quantize.export import Quantized
 from ...quantize.pins import table_of
 from ...quantize.ranges import Table, collect_ranges, read_table, write_table
@@ -62,7 +62,7 @@ def quantize_parts(job: Job, fitted: Fitted, stick: Yardstick | None, asked: Set
         why = f"{fitted.report.target} refuses nodes of it"
         return Scaled(notes=[f"It was not quantised, since {why}."])
     table = Table() if options.ranges is None else read_table(Path(options.ranges))
-    notes = _check_names(table, fitted.on_npu)
+    notes = _check_table(table, fitted)
     try:
         if stick is None:
             raise CannotRun("onnxruntime runs it on none of the samples")
@@ -78,24 +78,15 @@ def quantize_parts(job: Job, fitted: Fitted, stick: Yardstick | None, asked: Set
     return Scaled(made, work, _write(job, fitted, made), work.notes)
 
 
-def _check_names(table: Table, parts: Sequence[Part]) -> list[str]:
-    graphs = [part.model.graph for part in parts]
+def _check_table(table: Table, fitted: Fitted) -> list[str]:
+    graphs, chip = [part.model.graph for part in fitted.on_npu], fitted.plan.target.integers
+    assert chip is not None
     known = {str(v.name) for g in graphs for v in (*g.inputs, *(o for n in g for o in n.outputs))}
     for name in (*table.ranges, *table.gains, *(table.floats or ())):
         if name not in known:
             error = unknown_name("tensor", name, sorted(known))
             raise InputError(f"{error} Give --ranges a table written with these same flags.")
-    edited = [
-        name
-        for name, entry in table.ranges.items()
-        if not math.isclose(255 * entry.scale, entry.high - entry.low, rel_tol=0.01)
-    ]
-    if not edited:
-        return []
-    return [
-        f"In --ranges, `scale` does not match `low` and `high` for {len(edited)} tensors, such"
-        f" as {edited[0]}. `low` and `high` decide."
-    ]
+    return check_edits(table, chip)
 
 
 def _tasks_of(part: Part, samples: Sequence[Sample]) -> Tasks:
@@ -161,5 +152,5 @@ def _write(job: Job, fitted: Fitted, made: Mapping[Part, Quantized]) -> list[Pat
         ranges = {name: entry for table in tables for name, entry in table.ranges.items()}
         gains = {name: entry for table in tables for name, entry in table.gains.items()}
         floats = [name for table in tables for name in table.floats or ()]
-        write_table(Table(ranges, floats, gains), files[-1])
+        write_table(Table(ranges, floats, gains), files[-1], sealed=True)
     return files

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ...irgraph.store import save
-from ...quantize.ranges import collect_ranges, write_ranges
+from ...quantize.ranges import Table, collect_ranges, write_table
 from ..chain import Chain, Part
 from ..fitted import Fitted
 from ..job import Job
@@ -31,5 +31,5 @@ def save_and_compare(job: Job, fitted: Fitted, path: Path) -> Fitted:
     report = replace(fitted.report, check=job.check(fitted.report, fitted.plan, whole))
     if job.options.dequantize:
         files.append(path.with_suffix(".ranges.json"))
-        write_ranges(collect_ranges(fitted.main.model.graph), files[-1])
+        write_table(Table(collect_ranges(fitted.main.model.graph)), files[-1], sealed=True)
     return replace(fitted, report=report, path=path, files=files)

@@ -77,11 +77,27 @@ def test_every_data_flag_counts(cli):
     assert "3 of your samples" in cli("m.onnx -t rk3588 --data day --data night")[1]
 
 
-def test_statistics_for_pixels_up_to_1_get_a_warning_whose_cure_works(cli):
-    _, said = cli("m.onnx -t rk3588 --data day --mean 0.4,0.5,0.6 --std 0.2")
-    cure = "--mean 102,127.5,153 --std 51"
-    assert "values up to 1,275" in said and cure in said
-    assert "Warning" not in cli(f"m.onnx -t rk3588 --data day {cure}")[1]
+@pytest.mark.parametrize("data", ["--data day", "--data pixels.npy", ""])
+@pytest.mark.parametrize(
+    ("flags", "cure"),
+    [
+        ("--mean 0.4,0.5,0.6 --std 0.2", "--mean 102,127.5,153 --std 51"),
+        ("--mean 0.5", "--mean 127.5 --std 255"),
+        ("--mean 127.5 --std 0.0078125", "--mean 127.5 --std 128"),
+    ],
+)
+def test_statistics_for_pixels_up_to_1_are_refused_with_a_cure(cli, data, flags, cure):
+    np.save("pixels.npy", np.full(small_net()[1]["x"].shape, 200, np.uint8))
+
+    code, said = cli(f"m.onnx -t rk3588 {data} {flags}")
+
+    assert code == 2 and cure in said
+
+
+def test_statistics_for_pixels_up_to_1_suit_such_arrays(cli):
+    np.save("unit.npy", np.full(small_net()[1]["x"].shape, 0.7))
+    assert cli("m.onnx -t rk3588 --data unit.npy --mean 0.5 --std 0.2")[0] == 0
+    assert cli("m.onnx -t rk3588 --data day --mean 102,127.5,153 --std 51")[0] == 0
 
 
 @pytest.mark.parametrize(

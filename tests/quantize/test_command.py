@@ -50,7 +50,7 @@ def test_an_edited_range_is_obeyed_and_a_ruinous_one_fails_the_run(cli, folder):
     Path("mine.json").write_text(json.dumps(edited), encoding="utf-8-sig")
     code, said = cli(f"{CALL} --ranges mine.json")
     assert code == 5 and "OVER" in said and "Try leaving out --ranges" in said
-    stored = {x.name: to_array(x) for x in onnx.load("out.int8.onnx").graph.initializer}
+    stored = {x.name: to_array(x) for x in onnx.load("out.failed/out.int8.onnx").graph.initializer}
     assert stored["b.scale"] == 64 and "y.scale" not in stored
     assert cli(f"{CALL} --ranges mine.json --max-loss 100")[0] == 0
 
