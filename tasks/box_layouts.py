@@ -227,9 +227,9 @@ def _yolo(
 
 
 def _spans(box: Table, unit: Sequence[float], picture: Picture) -> bool:
-    """Whether there are boxes across much of the picture, and few far outside it."""
+    """Whether there are boxes across much of the picture."""
     low, high = np.quantile(box.values[:, :2], (0.02, 0.98), axis=0) * unit / picture
-    return bool(np.all((high - low > 0.25) & (high < 8)))
+    return bool(np.all(high - low > 0.25))
 
 
 def _follows_cells(box: Table, picture: Picture, stride: int) -> bool:

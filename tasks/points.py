@@ -62,7 +62,7 @@ class Points(Task):
 
     name, measure = "points", "the points"
 
-    def __init__(self, spec: Spec, by: str, is_known: bool, presence: _Presence | None) -> None:
+    def __init__(self, spec: Spec, by: str | None, is_known: bool, presence: _Presence | None) -> None:
         """`is_known` tells whether the numbers are known to be the picture's x and y."""
         outputs = [*spec["outputs"], *([presence.output] if presence else [])]
         super().__init__(outputs, by, spec if is_known else None)
@@ -81,12 +81,13 @@ class Points(Task):
             tables = [vectors.reshape(len(stack), -1, width) for width in widths]
             fits = [] if clues.made_up else [x for x in tables if _move_together(x)]
             if fits and clues.picture:
-                yield cls._of(clues, name, fits[0], "points that move together")
+                by = "points that move together" if is_named or fits[0].shape[1] >= 10 else None
+                yield cls._of(clues, name, fits[0], by)
             elif tables and is_named and (clues.asked or len(tables) == 1):
                 yield cls._of(clues, name, tables[0], ASKED if clues.asked else "its name")
 
     @classmethod
-    def _of(cls, clues: Clues, name: str, table: Array, by: str) -> Points:
+    def _of(cls, clues: Clues, name: str, table: Array, by: str | None) -> Points:
         _, count, width = table.shape
         low, high = np.quantile(table[..., :2], (0.02, 0.98))
         size = clues.picture or (1, 1)
@@ -177,4 +178,5 @@ def _move_together(table: Array) -> bool:
     shifts = changes.mean(axis=1).T
     are_apart = shifts.std(axis=1).min() > 0 and abs(np.corrcoef(shifts)[0, 1]) < 0.9
     sides = np.ptp(shape, axis=0)
-    return bool(unexplained < 0.5 and are_apart and sides.min() > sides.max() / 8)
+    keeps_shape = left.std() < shape.std(axis=0).min() / 3
+    return bool(unexplained < 0.5 and keeps_shape and are_apart and sides.min() > sides.max() / 8)

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from compiler_graphs import run
+from compiler_graphs import normal, run
 from int8_models import PICTURE, mobile_net, quantize, samples, weight
 from onnx.numpy_helper import to_array
 from text_models import model
@@ -27,7 +27,7 @@ def folder(cli):
 def test_it_needs_no_toolchain_and_says_what_it_kept(cli, folder):
     code, said = cli(f"{CALL} --report r.html --report r.json")
     assert (
-        code == 0 and "On 8 held-out samples: expected loss of top-1" in said and "\u00b1" in said
+        code == 0 and "On 8 held-out samples: loss of " in said and "\u00b1" in said
     )
     assert {"out.onnx", "out.int8.onnx", "out.ranges.json"} <= {p.name for p in Path().iterdir()}
     assert "QuantizeLinear" not in {node.op_type for node in onnx.load("out.onnx").graph.node}
@@ -55,16 +55,33 @@ def test_an_edited_range_is_obeyed_and_a_ruinous_one_fails_the_run(cli, folder):
     assert cli(f"{CALL} --ranges mine.json --max-loss 100")[0] == 0
 
 
-def test_too_few_samples_are_said_to_be(cli, folder):
-    code, said = cli(CALL.replace("samples", "samples/00.npy"))
-    assert code == 0 and "accuracy not measured: that takes 32 samples" in said
+def test_copies_of_one_sample_are_no_evidence():
+    report = quantize(mobile_net(), "rk3588", samples(1) * 40).report
+    assert report.exit_code == 6 and "one distinct sample is too few" in report.accuracy.doubt
+    assert any("39 of the samples are identical" in note for note in report.notes)
 
 
-def test_random_weights_are_not_taken_for_an_answer():
-    body = "a = Conv(x, w) b = Abs(a) c = GlobalAveragePool(b) d = Flatten(c) y = Gemm(d, v)"
-    source = model(PICTURE, body, w=(8, 3, 1, 1), v=weight(8, 10))
-    report = quantize(source, "rk3588", samples(32)).report
-    assert report.exit_code == 0 and "random weights" in report.accuracy["doubt"]
+@pytest.mark.parametrize("count", [4, 31])
+def test_few_samples_are_still_judged(count):
+    """One scale for both features drowns the second, which is all that the model reads."""
+    source = model("float[1,2] x", "y = Gemm(x, w)", w=np.float32([[0, 0], [1, -1]]))
+    rows = [{"x": normal(1, 2, seed=seed) * np.float32([3000, 1])} for seed in range(count)]
+    assert quantize(source, "rk3588", rows).report.exit_code in (5, 6)
+
+
+def test_whole_numbers_take_every_sample_to_settle():
+    source = model("float[1,2] x", "a = Gemm(x, w) y = ArgMax<axis=1>(a)", w=np.eye(2, dtype="f"))
+    rows = [{"x": np.float32([[(-1) ** seed * (1 + seed / 64), 0]])} for seed in range(64)]
+    assert quantize(source, "rk3588", rows[:16]).report.exit_code == 6
+    report = quantize(source, "rk3588", rows).report
+    assert report.exit_code == 0 and report.accuracy.losses[0].samples == 64
+
+
+def test_a_plugin_brings_a_task(cli, folder):
+    text = "import npuopt\n@npuopt.task('y', limit=1)\ndef strict(floats, int8):\n    return 0.9\n"
+    Path("mine.py").write_text(text)
+    code, said = cli(f"{CALL} --plugin mine.py")
+    assert code == 5 and "custom, by your strict" in said and "your score 90.0%" in said
 
 
 @pytest.mark.parametrize(
