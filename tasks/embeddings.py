@@ -16,7 +16,7 @@ from .shipping import Answer, Spec, ships
 
 _LEAST_WIDTH = 64
 _USUAL_WIDTHS = (64, 128, 192, 256, 320, 384, 512, 576, 768, 960, 1024, 1280, 1536, 2048, 4096)
-_NORMS = ("BatchNormalization", "LayerNormalization", "GlobalAveragePool", "ReduceMean")
+_LAST_LAYERS = ("BatchNormalization", "LayerNormalization", "GlobalAveragePool", "ReduceMean")
 
 
 @ships
@@ -71,10 +71,12 @@ class Embeddings(Task):
                 yield cls(name, "its length of 1")
             elif named(name, "emb|feat|pool"):
                 yield cls(name, "its name")
-            elif width in _USUAL_WIDTHS and clues.ends_in(name, *_NORMS):
-                yield cls(name, "its length and its last layer")
             elif width in _USUAL_WIDTHS and not clues.made_up and _are_spread(vectors):
-                yield cls(name, "its length, and columns that vary alike")
+                # From a table of numbers, this is as likely to be a regression.
+                is_encoder = clues.picture is not None or clues.takes_tokens
+                yield cls(name, "its length, and columns that vary alike" if is_encoder else None)
+            elif width in _USUAL_WIDTHS and clues.picture and clues.ends_in(name, *_LAST_LAYERS):
+                yield cls(name, "its length and its last layer")
 
     def vector(self, reference: Outputs, outputs: Outputs) -> Array:
         """Of length 1."""

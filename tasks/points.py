@@ -62,7 +62,9 @@ class Points(Task):
 
     name, measure = "points", "the points"
 
-    def __init__(self, spec: Spec, by: str | None, is_known: bool, presence: _Presence | None) -> None:
+    def __init__(
+        self, spec: Spec, by: str | None, is_known: bool, presence: _Presence | None
+    ) -> None:
         """`is_known` tells whether the numbers are known to be the picture's x and y."""
         outputs = [*spec["outputs"], *([presence.output] if presence else [])]
         super().__init__(outputs, by, spec if is_known else None)

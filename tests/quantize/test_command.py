@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 import pytest
 from compiler_graphs import normal, run
-from int8_models import PICTURE, mobile_net, quantize, samples, weight
+from int8_models import mobile_net, quantize, samples
 from onnx.numpy_helper import to_array
 from text_models import model
 
@@ -26,9 +26,7 @@ def folder(cli):
 
 def test_it_needs_no_toolchain_and_says_what_it_kept(cli, folder):
     code, said = cli(f"{CALL} --report r.html --report r.json")
-    assert (
-        code == 0 and "On 8 held-out samples: loss of " in said and "\u00b1" in said
-    )
+    assert code == 0 and "On 8 held-out samples: loss of " in said and "\u00b1" in said
     assert {"out.onnx", "out.int8.onnx", "out.ranges.json"} <= {p.name for p in Path().iterdir()}
     assert "QuantizeLinear" not in {node.op_type for node in onnx.load("out.onnx").graph.node}
     worst = npuopt.Report.load("r.json").accuracy["layers"][0]

@@ -111,6 +111,12 @@ def test_limits_in_points_and_in_decibels():
     ]
 
 
+def test_a_usual_width_alone_loosens_nothing():
+    tasks = tasks_of(reference := rows(1, 64), "Gemm", shape=(1, 16))
+    found = losses(tasks, reference, noisy(reference, 0.15))
+    assert [(x.task, x.verdict) for x in found] == [("embeddings", "good"), ("signal", "lost")]
+
+
 def test_a_guess_only_tightens():
     """Measurements that look like logits keep their largest, and lose the rest."""
     reference = [{"y": 6 * x["y"]} for x in rows(1, 10)]
