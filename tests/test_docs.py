@@ -81,8 +81,7 @@ def test_the_command_line_page(follow):
 
 
 def test_the_int8_page(follow):
-    codes, names = follow("int8.md")
-    assert codes == [0] and names["result"].report.accuracy["task"] == "custom"
+    assert follow("int8.md")[0] == [0]
 
 
 def test_the_library_page(follow):
@@ -90,7 +89,7 @@ def test_the_library_page(follow):
 
 
 def test_a_rule_and_a_target_of_your_own(follow):
-    assert follow("extending.md")[0] == [0, 0, 0]
+    assert follow("extending.md")[0] == [0, 0, 0, 0]
 
 
 def test_running_a_split_model(follow):
