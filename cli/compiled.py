@@ -6,6 +6,7 @@ from rich.console import Console
 
 from ..report.compilation import Compilation, Layer
 from ..report.interface import HEADS, interface_rows
+from ..report.verdict import GOOD, LOST
 from .console import print_table, say
 
 _SHOWN = 3
@@ -14,12 +15,14 @@ _SHOWN = 3
 def print_compilation(done: Compilation, console: Console) -> None:
     """A few lines: the verdict, each output, the estimate and the layers that matter."""
     if done.ok:
-        agrees = f"its simulator agrees with {done.reference}"
-        verdict = agrees if done.checked else "NOT CHECKED"
-        has_doubts = not done.checked or any(check.detail for check in done.outputs)
-        verdict += ", but see its outputs" if done.checked and has_doubts else ""
+        verdict = "NOT CHECKED"
+        if any(loss.verdict == LOST for loss in done.losses):
+            verdict = "its accuracy in the simulator is OVER the limit"
+        elif done.checked:
+            reference = "the original" if done.losses else done.reference
+            verdict = f"its simulator agrees with {reference}"
         line = f"Wrote {done.artifact} ({done.toolchain}, {done.precision.upper()})"
-        say(console, f"{line}: {verdict}", "yellow" if has_doubts else "green")
+        say(console, f"{line}: {verdict}", "green" if done.checked else "yellow")
     else:
         say(console, str(done.cause), "red")
     for check in done.outputs:
@@ -27,6 +30,9 @@ def print_compilation(done: Compilation, console: Console) -> None:
         text = f"  Output {check.name}: " + ", ".join([check.verdict, *figures])
         is_new = check.detail and check.detail not in (done.cause or "")
         say(console, f"{text}; {check.detail}" if is_new else text, "yellow" if is_new else None)
+    for loss in sorted(done.losses, key=lambda loss: loss.verdict == GOOD)[:_SHOWN]:
+        line = f"  Accuracy on {loss.samples} simulated samples, {loss.verdict}: {loss}"
+        say(console, line, None if loss.verdict == GOOD else "yellow")
     if done.ok and (interface := done.interface):
         print_table(console, list(HEADS), interface_rows(interface))
         say(console, f"  The board needs {interface.runtime}.")

@@ -35,7 +35,8 @@ _EXIT_CODES = """exit codes:
   2  a bad call or input; nothing is written
   3  the results differ, or the rules loop; nothing is written
   4  the vendor's toolchain is missing or failed, or its simulator disagrees
-  5  INT8 loses more accuracy than is allowed; every file is written"""
+  5  the result loses more accuracy than is allowed; the files are kept
+  6  its accuracy is unknown, and the message says what would settle it; the files are kept"""
 
 
 _NUMBERS = re.compile(r"[\s\[(,;\u2212+-]*\.?\d[\d\s.,;eE\])\u2212\uff0c+-]*|[\[\](),;]")

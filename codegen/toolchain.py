@@ -26,7 +26,7 @@ class Toolchain:
     takes_ranges = False  # Whether trained ranges spare it calibration.
     calibration_methods: tuple[str, ...] = ()  # By its own names.
     normalizes_images = False  # Whether its runtime applies mean and std to NCHW images.
-    simulated_samples = 2
+    simulated_samples = 3
     chip_suffixes: Mapping[str, str] = {}  # For the chips whose compiled file has another suffix.
     own_options: Mapping[str, str] = {}  # The vendor's that npuopt sets, each with our flag for it.
     known_errors: tuple[KnownError, ...] = ()  # Those that no limit's row has.

@@ -169,7 +169,7 @@ class CompileOptions(Checked):
         None,
         COMPILING,
         "X",
-        help="judge INT8 by this cosine alone",
+        help="one more bound: each output's least cosine to floats",
         read=float,
         within=(-1, 1),
         needs="compile",

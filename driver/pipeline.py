@@ -121,7 +121,7 @@ def _run(job: Job, asked: Settings, drafts: Drafts) -> Result:
     stick = yardstick(job, fitted, asked) if is_changed else None
     scaled = quantize_parts(job, fitted, stick, asked) if asked.quantizes else Scaled()
     accuracy = measure_accuracy(job, fitted, scaled, asked)
-    compiled = compile_parts(job, fitted, scaled, asked) if asked.build else Compiled()
+    compiled = compile_parts(job, fitted, stick, scaled, asked) if asked.build else Compiled()
     report = judge(fitted, scaled, accuracy, compiled)
     report = replace(report, notes=[*report.notes, *(stick.notes if stick else ())])
     if drafts.bundle:

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from ..report.accuracy import Accuracy
+from ..report.compilation import Compilation
+from ..report.losses import Loss
 from ..report.stored import Report
 from ..report.verdict import GOOD, LOST, UNKNOWN, Evidence, RunVerdict
+from ..verify.agreement import NOT_CHECKED
 from .fitted import Fitted
 from .steps.compiling import Compiled
 from .steps.quantizing import Scaled
 
-REFUSED, TOOLCHAIN_FAILED, ACCURACY_LOST = 1, 4, 5
+REFUSED, TOOLCHAIN_FAILED, ACCURACY_LOST, ACCURACY_UNKNOWN = 1, 4, 5, 6
 
 
 def judge(fitted: Fitted, scaled: Scaled, accuracy: Accuracy | None, compiled: Compiled) -> Report:
@@ -48,15 +51,45 @@ def _evidence(report: Report) -> Iterator[Evidence]:
         yield Evidence(GOOD, f"Legal for {target}{after}, and checked")
     if report.tuning and not report.tuning.ok:
         yield Evidence(LOST, f"Legal for {target}, but tuning failed", TOOLCHAIN_FAILED)
-    if not all(each.ok for each in done):
-        yield Evidence(LOST, f"Legal for {target}, but there is no compiled file", TOOLCHAIN_FAILED)
-    elif not all(each.checked for each in done):
-        yield Evidence(UNKNOWN, f"Compiled for {target}, but the simulator did not confirm it")
-    elif any(check.detail for each in done for check in each.outputs):
-        yield Evidence(UNKNOWN, f"Compiled for {target}, but an output loses detail")
-    elif done:
-        yield Evidence(GOOD, f"Compiled for {target}, and the simulator agrees")
-    if report.accuracy and report.accuracy.doubt:
-        yield Evidence(UNKNOWN, f"Quantised for {target}, but its accuracy is unknown", 6)
-    elif report.accuracy and not report.accuracy.ok:
-        yield Evidence(LOST, f"Legal for {target}, but INT8 loses too much accuracy", ACCURACY_LOST)
+    # The Q/DQ model stands in for a compiled file, until the simulator's own answers are known.
+    if report.accuracy and not (done and all(each.losses for each in done)):
+        yield _of_stand_in(report.accuracy, target)
+    for each in done:
+        yield _of_compiled(each, target)
+
+
+def _of_stand_in(accuracy: Accuracy, target: str) -> Evidence:
+    if not accuracy.losses:
+        summary = f"Quantised for {target}, but its accuracy is unknown"
+        return Evidence(UNKNOWN, summary, ACCURACY_UNKNOWN, f"{accuracy.doubt}.")
+    return _of_losses(accuracy.losses, f"The INT8 model for {target}", accuracy.advice)
+
+
+def _of_compiled(done: Compilation, target: str) -> Evidence:
+    if not done.ok:
+        summary = f"Legal for {target}, but there is no compiled file"
+        return Evidence(LOST, summary, TOOLCHAIN_FAILED, done.advice)
+    if done.losses:
+        finer = "Try a finer --quantize, or more typical --data. --max-loss accepts the loss."
+        return _of_losses(done.losses, f"In the simulator, the file for {target}", finer)
+    if done.checked:
+        return Evidence(GOOD, f"Compiled for {target}, and the simulator agrees")
+    summary = f"Compiled for {target}, but the simulator did not confirm it"
+    if done.declined:
+        return Evidence(UNKNOWN, summary)
+    why = next((f"{x.name}: {x.detail}. " for x in done.outputs if x.verdict == NOT_CHECKED), "")
+    return Evidence(UNKNOWN, summary, ACCURACY_UNKNOWN, f"{why}--no-simulate accepts it unchecked.")
+
+
+def _of_losses(losses: Sequence[Loss], subject: str, advice: str) -> Evidence:
+    for loss in losses:
+        if loss.verdict == LOST:
+            summary = f"{subject} loses too much accuracy in {', '.join(loss.outputs[:2])}"
+            return Evidence(LOST, summary, ACCURACY_LOST, advice)
+    for loss in losses:
+        if loss.verdict == UNKNOWN:
+            summary = f"{subject} has an unknown accuracy in {', '.join(loss.outputs[:2])}"
+            return Evidence(
+                UNKNOWN, summary, ACCURACY_UNKNOWN, f"{loss.why[:1].upper()}{loss.why[1:]}."
+            )
+    return Evidence(GOOD, f"{subject} keeps the model's answers")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from .losses import Loss
 from .record import Record
 
 
@@ -83,7 +84,7 @@ class Compilation(Record):
     toolchain: str
     precision: str
     ok: bool = False  # The file was written. `checked` says whether it is known to be right.
-    checked: bool = False  # The simulator ran, and every output agrees.
+    checked: bool = False  # The simulator ran, and shows that the file gives the model's answers.
     cause: str | None = None  # One line, unless `ok`.
     artifact: str | None = None
     log: str | None = None
@@ -99,3 +100,5 @@ class Compilation(Record):
     advice: str = ""  # What to try next, if the toolchain ran and it is not `ok`.
     interface: Interface | None = None
     reference: str = "the original"  # What the simulator is compared with.
+    declined: bool = False  # The caller turned the simulator off.
+    losses: list[Loss] = field(default_factory=list)  # Of the simulator's own answers, if measured.

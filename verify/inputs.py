@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -23,6 +23,7 @@ from ..irgraph.query import (
 from .probes import normal
 
 Sample = dict[str, Array]
+_PATCHES = (1, 3, 7, 17)  # Sides, in pixels. They do not line up with a network's strides.
 _AMPLE = 1 << 15  # Elements. A second picture of noise this large shows nothing new.
 
 
@@ -36,6 +37,30 @@ def made_up_samples(graph: ir.Graph) -> Iterator[list[Sample]]:
     ]
     for whole in (1, 0):
         yield [{str(v.name): _plain(v, salt, whole) for salt, v in enumerate(graph.inputs)}]
+
+
+def made_up_pictures(
+    samples: Sequence[Sample], channel_axes: Mapping[str, int], low: float, high: float
+) -> list[Sample]:
+    """The samples, with pictures from `low` to `high` as these inputs: patches of every size."""
+    random = np.random.default_rng(0)
+
+    def picture(like: Array, channel_axis: int) -> Array:
+        shape, total = like.shape, np.zeros(like.shape, np.float32)
+        sides = [axis for axis in range(like.ndim)[-3:] if axis != channel_axis]
+        for patch in _PATCHES:
+            few = [-(-size // patch) if axis in sides else size for axis, size in enumerate(shape)]
+            layer = random.standard_normal(few, np.float32) * patch**0.5
+            for axis in sides:
+                layer = layer.take(np.arange(shape[axis]) // patch, axis)
+            total += layer
+        pixels = np.rint(128 + total * (56 / sum(_PATCHES) ** 0.5)).clip(0, 255)
+        return np.asarray(low + pixels * ((high - low) / 255), like.dtype)
+
+    return [
+        sample | {name: picture(sample[name], axis) for name, axis in channel_axes.items()}
+        for sample in samples
+    ]
 
 
 def _varied(value: ir.Value, salt: int, random: np.random.Generator) -> Array:

@@ -14,7 +14,7 @@ from ...verify import Runnable
 from ...verify.agreement import NOT_CHECKED
 from ...verify.runtime import CannotRun
 from ..budget import Budget
-from ..steps.agreement import disagreement, judge
+from ..steps.agreement import LEAST_COSINE, disagreement, judge
 from .cases import Case
 
 WRONG_RESULT = "simulate: wrong result"
@@ -46,7 +46,8 @@ class Trials:
         timeout: float,
     ) -> None:
         self._compiler, self._budget = compiler, budget
-        self._precision, self._min_cosine, self._timeout = precision, min_cosine, timeout
+        self._precision, self._timeout = precision, timeout
+        self._min_cosine = LEAST_COSINE if min_cosine is None else min_cosine
         self.count = 0
 
     def run(self, case: Case, *, simulate: bool, reserve: float = 0) -> Outcome:

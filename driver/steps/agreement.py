@@ -23,7 +23,7 @@ from ...verify.agreement import (
 )
 from ...verify.rounding import SHORT_FLOATS, RoundedRuns, to_short
 
-_LEAST_COSINE = 0.9  # TPU-MLIR's own default for INT8.
+LEAST_COSINE = 0.9  # Where no task can be measured. It is TPU-MLIR's own default for INT8.
 _LEAST_NOISE = 0.005  # Layers in FP16 add about this much.
 _DOUBTFUL, _FAULTY = 1.7, 3.0
 
@@ -34,10 +34,10 @@ def judge(
     original: Runnable,
     names: Sequence[str],
     by_input: Mapping[str, Normalization],
-    min_cosine: float | None,
+    min_cosine: float,
 ) -> list[OutputCheck]:
     """A verdict on each of the named outputs. The simulator must have finished a sample."""
-    done, precision = len(build.outputs), _coarsest_precision(request, original.model.graph)
+    done, precision = len(build.outputs), coarsest_precision(request, original.model.graph)
     feeds = request.feeds[:done]
     if precision in SHORT_FLOATS:  # The chip rounds a raw input before it subtracts the mean.
         feeds = [{name: to_short(x, precision) for name, x in feed.items()} for feed in feeds]
@@ -46,9 +46,7 @@ def judge(
     for name in names:
         pair = [r[name] for r in request.expected[:done]], [r[name] for r in build.outputs]
         if precision == "int8":
-            checks.append(
-                judge_by_cosine(name, *pair, _LEAST_COSINE if min_cosine is None else min_cosine)
-            )
+            checks.append(judge_by_cosine(name, *pair, min_cosine))
         else:
             checks.append(judge_by_rounding(name, *pair, precision, partial(rounded.of, name)))
     return checks
@@ -78,9 +76,30 @@ def judge_by_quantized(
                     check, verdict=NOT_CHECKED, detail=f"{gap}, which would hide a fault"
                 )
             elif error > _DOUBTFUL * noise:
-                check = replace(check, detail=f"{gap}, so the measured accuracy may not hold")
+                check = replace(check, verdict=NOT_CHECKED, detail=f"{gap}, so they part")
         checks.append(check)
     return checks
+
+
+def has_parted(checks: Sequence[OutputCheck]) -> bool:
+    """Whether `judge_by_quantized` found more between the two than rounding explains."""
+    return any(
+        check.verdict == DIFFERS
+        or (check.bound and check.error and check.error > check.bound * _DOUBTFUL / _FAULTY)
+        for check in checks
+    )
+
+
+def with_least_cosine(
+    checks: Sequence[OutputCheck], build: Build, floats: Sequence[Mapping[str, Array]], least: float
+) -> list[OutputCheck]:
+    """--min-cosine is one more bound, against the float model, in every precision."""
+    bounded = []
+    for check in checks:
+        expected = [outputs[check.name] for outputs in floats[: len(build.outputs)]]
+        found = judge_by_cosine(check.name, expected, [x[check.name] for x in build.outputs], least)
+        bounded.append(found if found.verdict == DIFFERS else check)
+    return bounded
 
 
 def disagreement(checks: Sequence[OutputCheck]) -> str | None:
@@ -95,7 +114,7 @@ def disagreement(checks: Sequence[OutputCheck]) -> str | None:
     )
 
 
-def _coarsest_precision(request: Request, graph: ir.Graph) -> str:
+def coarsest_precision(request: Request, graph: ir.Graph) -> str:
     """The original's own rounding parts it from the simulator as much as the chip's does."""
     if request.precision in INTEGERS or (
         request.ranges and any("QuantizeLinear" in node.op_type for node in graph)

@@ -177,7 +177,7 @@ def _left_out(staged: Staged) -> Entry:
 def _npu_samples(
     made: PartBuild, staged: Staged, simulated: Sequence[Mapping[str, Array]]
 ) -> list[list[Array]]:
-    feeds: Sequence[Sample] = made.request.feeds[: len(simulated)] or made.tests()[0]
+    feeds: Sequence[Sample] = made.request.feeds[: len(simulated)] or made.tests().feeds
     runnable, samples = made.part.runnable(made.fitted.path), []
     for number, feed in enumerate(feeds):
         exact = runnable.run(normalize(feed, made.feeds.by_input))

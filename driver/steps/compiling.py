@@ -6,12 +6,21 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from ...codegen.request import INTEGERS
 from ...report.record import warning
+from ..chain import Part
 from ..fitted import Fitted
 from ..job import Job
 from ..settings import Settings
+from ..yardstick import Yardstick
 from .part_build import PartBuild
 from .quantizing import Scaled
+from .simulating import Answers
+
+_MEASURED = (
+    16,
+    64,
+)  # Samples for the simulator's own answers. The second, if the first settle nothing.
 
 
 @dataclass(frozen=True)
@@ -33,12 +42,15 @@ class Compiled:
         return [each.log for each in self.builds if each.result.log]
 
 
-def compile_parts(job: Job, fitted: Fitted, scaled: Scaled, asked: Settings) -> Compiled:
+def compile_parts(
+    job: Job, fitted: Fitted, stick: Yardstick | None, scaled: Scaled, asked: Settings
+) -> Compiled:
     """Compile, simulate and judge each of the NPU's parts. A failure is recorded, not raised."""
     if not fitted.report.legal:
         why = f"{fitted.report.target} refuses nodes of it"
         return Compiled(notes=[f"It was not compiled, since {why}."])
-    builds = [PartBuild(job, fitted, asked, part, scaled.made.get(part)) for part in fitted.on_npu]
+    answers = Answers(job, fitted, stick, scaled.made) if stick else None
+    builds = [_built(job, fitted, asked, part, scaled, answers) for part in fitted.on_npu]
     notes: list[str] = []
     if job.by_input and not any(each.feeds.by_input for each in builds):
         notes.append(
@@ -47,12 +59,25 @@ def compile_parts(job: Job, fitted: Fitted, scaled: Scaled, asked: Settings) -> 
                 " mean and std. Apply them yourself, before the first part."
             )
         )
-    if asked.precision == "int8" and not scaled.made:
-        notes.append(
-            "INT8 accuracy not measured: npuopt did not choose the scales, so only the simulator's"
-            " cosine similarity judges the build."
-        )
-    for each in builds:
-        each.compile()
-        each.judge()
     return Compiled(builds, notes)
+
+
+def _built(
+    job: Job, fitted: Fitted, asked: Settings, part: Part, scaled: Scaled, answers: Answers | None
+) -> PartBuild:
+    """A few samples show that a simulator follows a model whose answers are known. Where none is
+    known or it does not follow, the part is built again, and simulated on enough to measure."""
+    made = scaled.made.get(part)
+
+    def attempt(measured: int) -> PartBuild:
+        build = PartBuild(job, fitted, asked, part, made, answers, measured)
+        build.compile()
+        build.judge()
+        return build
+
+    is_vendors = asked.precision in INTEGERS and made is None
+    build = attempt(_MEASURED[0] if is_vendors else 0)
+    for count in _MEASURED:
+        if count > build.measured and build.is_unsettled:
+            build = attempt(count)
+    return build

@@ -3,27 +3,42 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from ...codegen import Build, Compiler, Environment, Request, write_build_folder
 from ...codegen.backend import Handover
 from ...codegen.folder import ModelSource
+from ...codegen.request import INTEGERS
 from ...errors import ToolchainError
-from ...frontend.normalization import Array, Sample, normalize
+from ...frontend.normalization import Array, normalize
+from ...frontend.samples import picked
 from ...quantize.export import Quantized
 from ...quantize.ranges import collect_ranges
 from ...report.compilation import Compilation, OutputCheck
+from ...report.losses import Loss
+from ...report.verdict import GOOD, LOST
 from ...verify.agreement import AGREES, NOT_CHECKED
-from ...verify.inputs import made_up_samples
 from ...verify.runtime import CannotRun
 from ..chain import Part
 from ..feeds import feeds_of
 from ..fitted import Fitted
 from ..job import Job
 from ..settings import Settings, files_beside
-from .agreement import disagreement, judge, judge_by_quantized
+from .agreement import (
+    LEAST_COSINE,
+    coarsest_precision,
+    disagreement,
+    has_parted,
+    judge,
+    judge_by_quantized,
+    with_least_cosine,
+)
+from .simulating import Answers, Tests, made_up_tests, riskiest, tests_on
 
+_TURNED_OFF = "the simulator was turned off"
+_FEW_SAMPLES, _QUICK_MICROSECONDS = 3, 500  # Even a slow simulator takes these of such a model.
 _SPARE_SAMPLES = 8  # To calibrate any layer that the importer adds of its own.
 
 
@@ -31,41 +46,70 @@ class PartBuild:
     """`result` holds what is known so far."""
 
     def __init__(
-        self, job: Job, fitted: Fitted, asked: Settings, part: Part, made: Quantized | None
+        self,
+        job: Job,
+        fitted: Fitted,
+        asked: Settings,
+        part: Part,
+        made: Quantized | None,
+        answers: Answers | None,
+        measured: int = 0,
     ) -> None:
+        """With `measured`, the simulator gets so many samples, and its own answers decide."""
         assert asked.build is not None
         self.job, self.fitted, self.asked, self.options = job, fitted, asked, asked.build
         self.part, self.made, self.target = part, made, fitted.plan.target
         self.backend, self.feeds = fitted.plan.backend, feeds_of(job, fitted, part)
+        self.answers, self.measured = answers, measured
         self.source: ModelSource = fitted.draft_of(part)
-        suffix = self.backend.suffix_for(self.target)
-        self.artifact, self.log, self.folder = files_beside(fitted.draft_of(part), suffix)
+        self.artifact, self.log, self.folder = files_beside(
+            fitted.draft_of(part), self.backend.suffix_for(self.target)
+        )
         # A chain has been compared with the original, so each of its parts can stand for that.
         self.reference = part.runnable(fitted.path) if fitted.parts[1:] else job.original
         self.names = list(dict.fromkeys(str(value.name) for value in part.model.graph.outputs))
-        self.result = Compilation(self.backend.title, asked.precision)
-        self.unchecked = "the simulator was turned off"
-        self.request = self._request()
-        self.exact: Sequence[Sample] = ()  # The float outputs, where the INT8 model's are expected.
-        self._unquantised, self._ways = self.request, list[Handover]()
+        self.result = Compilation(
+            self.backend.title, asked.precision, declined=not self.options.simulate
+        )
+        self.simulated = self.tests() if self.options.simulate else Tests(lacking=_TURNED_OFF)
+        self.request = self._unquantised = self._request()
+        self.has_parted = False  # Whether the simulator strays from the Q/DQ model.
+        self._ways = list[Handover]()
         if made:
             self._ways = list(self.backend.ways_to_quantise(part.model.graph))
             self._hand_over(made)
         self.build: Build | None = None
 
+    def tests(self) -> Tests:
+        """The samples that are likeliest to fail, or those that the calibration has not seen."""
+        times = self.fitted.report.times
+        is_quick = bool(times) and times[0].after < _QUICK_MICROSECONDS
+        count = max(self.backend.simulated_samples, _FEW_SAMPLES if is_quick else 1)
+        if not len(self.job.samples):
+            return made_up_tests(self.feeds, self.reference, self.asked.precision, count)
+        if self.answers is None:
+            indices: Sequence[int] = range(min(count, len(self.job.samples)))
+        elif self.measured:
+            indices = self.answers.stick.roles.everything[: self.measured]
+        else:
+            indices = riskiest(self.feeds, self.answers.stick, count)
+        return tests_on(self.feeds, indices, self.reference)
+
     def _request(self) -> Request:
-        options, feeds = self.job.options, self.feeds
-        mean, std = (options.mean, options.std) if feeds.by_input else ((), ())
+        options, calibration = self.job.options, self.feeds.raw
+        mean, std = (options.mean, options.std) if self.feeds.by_input else ((), ())
+        if self.answers and self.simulated.indices and not self.made:
+            roles = self.answers.stick.roles
+            calibration = picked(calibration, sorted([*roles.fitted, *roles.trials]))
         trained = collect_ranges(self.part.model.graph)
-        tests, expected = self.tests() if self.options.simulate else ([], [])
         return replace(
             self.asked.request(),
-            calibration=feeds.raw,
+            calibration=calibration,
             mean=mean,
             std=std,
             ranges={name: (each.low, each.high) for name, each in trained.items()},
-            feeds=tests,
-            expected=expected,
+            feeds=self.simulated.feeds,
+            expected=self.simulated.expected,
         )
 
     def _hand_over(self, made: Quantized) -> None:
@@ -82,35 +126,9 @@ class PartBuild:
             self.source = made.in_floats()
             samples = request.calibration[: _SPARE_SAMPLES if backend.takes_ranges else None]
             request = replace(request, calibration=samples, ranges=made.spans, floats=made.floats)
-        if self.options.min_cosine is None:
-            feeds = [normalize(feed, self.feeds.by_input) for feed in request.feeds]
-            expected = list(map(made.runnable().run, feeds))
-            self.exact, request = request.expected, replace(request, expected=expected)
-            self.result.reference = "the INT8 model"
-        self.request = request
-
-    def tests(self) -> tuple[list[Sample], list[dict[str, Array]]]:
-        """Inputs for the simulator, and what the reference makes of them."""
-        count, by_input = self.backend.simulated_samples, self.feeds.by_input
-
-        def raw(sample: Mapping[str, Array]) -> Sample:
-            return {k: by_input[k].undo(x) if k in by_input else x for k, x in sample.items()}
-
-        choices: list[list[Sample]] = [list(self.feeds.raw[:count])]
-        if not choices[0]:
-            made_up = made_up_samples(self.reference.model.graph)
-            choices = [list(map(raw, samples[:count])) for samples in made_up]
-        for feeds in choices:
-            try:
-                expected = [self.reference.run(normalize(feed, by_input)) for feed in feeds]
-            except CannotRun as error:
-                self.unchecked = f"onnxruntime cannot run the original: {error}"
-                continue
-            if not self.reference.stood_in:
-                return feeds, expected
-            ops = ", ".join(sorted({node.op_type for node in self.reference.stood_in}))
-            self.unchecked = f"onnxruntime gives no fixed result for the original's {ops}"
-        return [], []
+        feeds = [normalize(feed, self.feeds.by_input) for feed in request.feeds]
+        self.request = replace(request, expected=list(map(made.runnable().run, feeds)))
+        self.result.reference = "the INT8 model"
 
     def _published(self, draft: Path) -> str:
         return str((self.asked.output or draft).with_name(draft.name))
@@ -178,11 +196,51 @@ class PartBuild:
     def _has_int16(self) -> bool:
         return "int16" in self.target.precisions
 
-    def _checks(self, build: Build) -> list[OutputCheck]:
-        if self.exact:
-            return judge_by_quantized(build, self.request, self.exact, self.names)
-        least = self.options.min_cosine
-        return judge(build, self.request, self.reference, self.names, self.feeds.by_input, least)
+    def _compare(self, build: Build) -> None:
+        """Fill in how each output agrees, and the losses where that does not settle the verdict."""
+        result, request, floats = self.result, self.request, self.simulated.expected
+        is_rounded = coarsest_precision(request, self.reference.model.graph) != "int8"
+        has_stand_in = bool(self.made and self.made.has_integers)
+        if has_stand_in:
+            checks = judge_by_quantized(build, request, floats, self.names)
+        else:
+            least = -1 if self.answers and self.simulated.indices else LEAST_COSINE
+            checks = judge(build, request, self.reference, self.names, self.feeds.by_input, least)
+        # Invented inputs hold no answers, so there the size of a float build's error decides.
+        losses = self._losses(build.outputs) if self.simulated.indices or not is_rounded else []
+        result.checked = all(check.verdict == AGREES for check in checks)
+        if has_stand_in:
+            self.has_parted = has_parted(checks) or _are_worse(
+                losses, self._losses(request.expected)
+            )
+            result.checked = result.checked and not self.has_parted
+            losses = losses if self.measured else []
+        if self.options.min_cosine is not None:
+            checks = with_least_cosine(checks, build, floats, self.options.min_cosine)
+        result.outputs, result.cause, result.losses = tuple(checks), disagreement(checks), losses
+        if losses or not (is_rounded or has_stand_in):
+            result.checked = bool(losses) and all(loss.verdict == GOOD for loss in losses)
+        result.checked = result.checked and not result.cause
+
+    def _losses(self, outputs: Sequence[Mapping[str, Array]]) -> list[Loss]:
+        calibrated = self.request.precision in INTEGERS and bool(self.simulated.indices)
+        if self.answers:
+            with suppress(CannotRun):
+                return self.answers.losses(
+                    self.part, self.simulated, outputs, calibrated=calibrated
+                )
+        return []
+
+    @property
+    def is_unsettled(self) -> bool:
+        """Whether the simulator's answers on more samples could give the verdict that it lacks."""
+        result, build = self.result, self.build
+        if not (result.ok and self.answers and build and build.outputs and self.simulated.indices):
+            return False
+        if build.not_simulated or result.checked or any(x.verdict == LOST for x in result.losses):
+            return False
+        has_more = len(self.simulated.indices) < len(self.answers.stick.roles.everything)
+        return has_more or not result.losses
 
     def judge(self) -> None:
         """Compare the simulator's outputs, and decide what becomes of the compiled file."""
@@ -191,11 +249,9 @@ class PartBuild:
             return
         if build.ok and build.outputs:
             self.job.options.progress("Comparing the simulator with onnxruntime", None)
-            checks = self._checks(build)
-            result.outputs, result.cause = tuple(checks), disagreement(checks)
-            result.checked = all(check.verdict == AGREES for check in checks)
+            self._compare(build)
         elif build.ok:
-            why = build.not_simulated or self.unchecked
+            why = build.not_simulated or self.simulated.lacking
             result.outputs = tuple(OutputCheck(x, NOT_CHECKED, detail=why) for x in self.names)
         if result.cause and build.ok and not len(self.job.samples):
             result.advice = (
@@ -210,3 +266,12 @@ class PartBuild:
             result.advice = "`npuopt reduce`, with the same flags, finds the nodes at fault."
         else:
             result.ok, result.artifact = True, self._published(self.artifact)
+
+
+def _are_worse(simulated: Sequence[Loss], predicted: Sequence[Loss]) -> bool:
+    """Whether a task loses a good part of its limit more in the simulator than it was said to."""
+    said = {(loss.task, *loss.outputs): loss.points or 0 for loss in predicted}
+    return any(
+        (loss.points or 0) > 1.5 * said.get((loss.task, *loss.outputs), 0) + loss.limit / 2
+        for loss in simulated
+    )

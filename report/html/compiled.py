@@ -33,6 +33,10 @@ def _compilation(done: Compilation) -> list[Content]:
         parts.append(cards)
     if done.outputs:
         parts.append(_card("The simulator against onnxruntime", _outputs(done.outputs)))
+    if done.losses:
+        losses = ([tag("code", ", ".join(x.outputs)), x.verdict, str(x)] for x in done.losses)
+        heads = ["Outputs", "Verdict", "Measure"]
+        parts.append(_card("The simulator's answers", table(heads, losses)))
     if interface := done.interface:
         lead = tag("p.lead", f"The board needs {interface.runtime}.")
         ports = table([head.capitalize() for head in HEADS], interface_rows(interface))

@@ -80,7 +80,6 @@ def test_the_verdict_comes_first_and_then_each_pass(report):
         ({}, "good", "the simulator agrees"),
         ({"checked": False}, "warn", "did not confirm"),
         ({"ok": False, "cause": "it crashed", "estimate": None}, "bad", "no compiled file"),
-        ({"outputs": (OutputCheck("y", "agrees", detail="flattened"),)}, "warn", "loses detail"),
     ],
 )
 def test_only_a_confirmed_compile_is_green(report, changes, tone, headline):

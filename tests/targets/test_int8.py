@@ -100,9 +100,9 @@ def test_an_edited_range_is_obeyed_in_a_table_too(installed, tmp_path):
 def test_the_vendors_calibration_is_one_flag_away(installed, tmp_path):
     report = build(mobile_net(), installed("rk3588"), tmp_path, calibration="kl_divergence")
     settings = json.loads((tmp_path / "m.build/build.json").read_text())
-    assert report.exit_code == 0 and not (tmp_path / "m.int8.onnx").exists()
-    assert (settings["method"], settings["calibration_samples"]) == ("kl_divergence", 8)
-    assert any("accuracy not measured" in note for note in report.notes)
+    assert report.compilation.ok and not (tmp_path / "m.int8.onnx").exists()
+    assert settings["method"] == "kl_divergence" and settings["calibration_samples"] < len(RAW)
+    assert report.compilation.losses[0].samples == len(RAW)
 
 
 def test_a_qdq_model_that_does_not_build_goes_by_table(installed, tmp_path):
