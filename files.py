@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 import shutil
 import tempfile
@@ -17,6 +18,15 @@ _scratch: set[str] = set()
 def _cannot_write(path: Path, error: OSError) -> InputError:
     cause = error.strerror or str(error)
     return InputError(f"Cannot write {path}: {cause}. Make room there, or choose another path.")
+
+
+def digest_of(file: Path) -> str:
+    """The SHA-256 of a file of any size."""
+    total = hashlib.sha256()
+    with file.open("rb") as stream:
+        while block := stream.read(1 << 20):
+            total.update(block)
+    return total.hexdigest()
 
 
 @contextmanager

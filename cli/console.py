@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from rich.console import Console
 from rich.table import Table
@@ -14,6 +15,7 @@ from rich.text import Text
 from ..report.text import printable
 
 _REDRAW_SECONDS = 0.1
+_QUIET_SECONDS = 5  # A shorter run needs no sign of life.
 
 
 def make_console() -> Console:
@@ -44,11 +46,41 @@ def print_table(
     print("\n".join(line.rstrip() for line in captured.get().splitlines()))
 
 
+class _StepLog:
+    """A line on standard error for each step, once the run has lasted a while."""
+
+    def __init__(self) -> None:
+        self._start, self._lock = time.monotonic(), threading.Lock()
+        self._step = self._told = ""
+        # One step can take minutes, and may have begun while the log was still quiet.
+        self._timer = threading.Timer(_QUIET_SECONDS, self._tell)
+
+    def __enter__(self) -> _StepLog:
+        self._timer.start()
+        return self
+
+    def __exit__(self, *failure: object) -> None:
+        self._timer.cancel()
+
+    def note(self, step: str, fraction: float | None) -> None:
+        self._step = step
+        if time.monotonic() - self._start >= _QUIET_SECONDS:
+            self._tell()
+
+    def _tell(self) -> None:
+        with self._lock, suppress(OSError):  # Nobody may be listening any more.
+            if (step := self._step) != self._told:
+                self._told = step
+                seconds = time.monotonic() - self._start
+                print(f"[{seconds:4.0f} s] {printable(step)}", file=sys.stderr, flush=True)
+
+
 @contextmanager
 def watching() -> Iterator[Callable[[str, float | None], None]]:
-    """A progress callback that draws a bar if standard error is a terminal."""
+    """A progress callback that draws a bar on a terminal, and writes plain lines elsewhere."""
     if not sys.stderr.isatty():
-        yield lambda step, fraction: None
+        with _StepLog() as log:
+            yield log.note
         return
     from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 

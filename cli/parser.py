@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import difflib
 import re
+import textwrap
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
@@ -12,9 +13,10 @@ from .. import __version__
 from ..driver.options import FitOptions, InputOptions, RewriteOptions
 from ..driver.rows import rows_of
 from ..report.text import printable
-from .flags import ROWS, add_flags, rows_named
+from .flags import CALL, ROWS, add_flag, add_flags, rows_named
 
 COMMANDS = {
+    "build": "build what a recipe names: any models, for any chips",
     "check": "list what a target would refuse or run on its CPU; writes nothing",
     "compare": "say whether two models compute the same, and where they part",
     "reduce": "shrink a failure of the vendor's compiler to the nodes that cause it",
@@ -23,6 +25,9 @@ COMMANDS = {
     "toolchain": "install or list the vendors' compilers",
 }
 
+MAIN_ROWS = rows_named(
+    "output", "input_shapes", "data", "mean", "std", "quantize", "compile", "bundle", "save_recipe"
+)
 COMMAND_ROWS = {
     "check": rows_of(RewriteOptions),
     "compare": rows_of(InputOptions),
@@ -49,6 +54,12 @@ class _Last(argparse.Action):
         if (old := getattr(args, self.dest)) not in (self.default, value):
             args.overridden += (f"{flag} was given twice: {value} counts, and {old} does not.",)
         setattr(args, self.dest, value)
+
+
+class _HelpAll(argparse.Action):
+    def __call__(self, parser: Any, args: Any, value: Any, flag: str | None = None) -> None:
+        _main_parser(shows_all=True).print_help()
+        parser.exit()
 
 
 class _Parser(argparse.ArgumentParser):
@@ -94,6 +105,8 @@ def make_parser(command: str | None) -> argparse.ArgumentParser:
     if command is None:
         return _main_parser()
     parser = _Parser(prog=f"npuopt {command}", description=COMMANDS[command], allow_abbrev=False)
+    if command == "build":
+        return _build_parser(parser)
     if command in ("check", "reduce"):
         _add_model(parser)
     if command == "compare":
@@ -113,24 +126,44 @@ def make_parser(command: str | None) -> argparse.ArgumentParser:
     return parser
 
 
-def _main_parser() -> argparse.ArgumentParser:
+def _build_parser(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
+    parser.epilog = "Any other flag of `npuopt --help-all` takes the place of the recipe's."
+    add = parser.add_argument
+    add("file", nargs="?", default="npuopt.toml", metavar="FILE", help="default: npuopt.toml")
+    add("-t", "--target", action="append", help="build for these chips instead; repeatable")
+    add("--allow-code", action="store_true", help="let the recipe run code, such as a plugin")
+    for row in ROWS:
+        if row.name != "save_recipe":
+            add_flag(parser, row, shown=row.group == CALL)
+    return parser
+
+
+def _main_parser(*, shows_all: bool = False) -> argparse.ArgumentParser:
     others = "\n".join(f"  npuopt {name:<10} {summary}" for name, summary in COMMANDS.items())
     parser = _Parser(
         prog="npuopt",
         usage="npuopt MODEL -t TARGET [-o OUT.onnx] [options]",
-        description="Rewrite a model so that an edge NPU's compiler takes it, checking every step.",
-        epilog=f"other commands:\n{others}\n\n{_EXIT_CODES}",
+        description="Rewrite, quantise and compile a model for an edge NPU, checking every step.",
+        epilog=f"other commands:\n{others}\n\n{_EXIT_CODES if shows_all else _other_flags()}",
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
+    parser.add_argument("--help-all", action=_HelpAll, nargs=0, help="show every flag")
+    text = "show the version" if shows_all else argparse.SUPPRESS
+    parser.add_argument("--version", action="version", version=f"npuopt {__version__}", help=text)
     _add_model(parser)
-    add = parser.add_argument
-    add("-o", "--output", metavar="OUT.onnx", help="default: MODEL's stem + .TARGET.onnx")
-    text = "like --input-shape, once for each size to build"
-    add("--size", metavar="[NAME:]1,3,320,320", nargs="+", action="append", help=text)
-    add("--version", action="version", version=f"npuopt {__version__}")
-    add_flags(parser, ROWS)
+    if shows_all:
+        add_flags(parser, ROWS)
+    else:
+        for row in ROWS:
+            add_flag(parser, row, shown=row in MAIN_ROWS)
     return parser
+
+
+def _other_flags() -> str:
+    flags = " ".join([*(row.flag for row in ROWS if row not in MAIN_ROWS), "--version"])
+    lines = textwrap.wrap(flags, 78, break_on_hyphens=False)
+    return "\n  ".join(["--help-all gives the exit codes, and explains:", *lines])
 
 
 def _add_model(parser: argparse.ArgumentParser) -> None:

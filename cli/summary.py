@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from pathlib import Path
 
 from rich.console import Console
 
@@ -10,6 +11,9 @@ from ..report.data import HostSplit, Outline, PredictedTime, Problem, Tuning, by
 from ..report.record import WarningNote
 from ..report.stored import Report
 from ..report.text import limits, milliseconds, samples, time_error
+from .accuracy import print_accuracy
+from .closing import print_closing
+from .compiled import print_compilation
 from .console import print_table, say
 
 _SHOWN_CAUSES = 4
@@ -17,9 +21,22 @@ _SHOWN_KINDS = 8
 _SHOWN_NAMES = 12
 
 
-def print_report(report: Report, console: Console) -> None:
-    """What each pass did, the operators before and after, and what is still in the way."""
+def print_run(
+    report: Report, reports: Sequence[Path], console: Console, *, is_verbose: bool = False
+) -> None:
+    """Each step's findings, and then the verdict. `reports` are the files that it was saved as."""
     say(console, f"{report.model} for {report.target}", "bold")
+    _print_passes(report, console, is_verbose)
+    _print_findings(report, console)
+    for compiled in report.compilations:
+        print_compilation(compiled, console)
+    if report.accuracy:
+        print_accuracy(report.accuracy, console)
+    print_closing(report, reports, console)
+
+
+def _print_passes(report: Report, console: Console, is_verbose: bool) -> None:
+    """Unless all are wanted, only the passes that the check had a doubt about."""
     rows = []
     for each in report.passes:
         if each.rewrites:
@@ -34,18 +51,22 @@ def print_report(report: Report, console: Console) -> None:
             )
             remark = ", ".join(f"{count} {what}" for count, what in counts if count)
             error = f"{each.worst_error:.1e}" if each.worst_error else "0"
-            rows.append([each.name, str(len(each.kept)), error, remark])
+            if is_verbose or refuted or unverified or dropped:
+                rows.append([each.name, str(len(each.kept)), error, remark])
     if rows:
         print_table(console, ["pass", "rewrites", "worst error", ""], rows, right=(1, 2))
-    else:
+    if not report.rewrites:
         say(console, "  No rewrite was needed.")
     say(console, f"Before: {_outline(report.before)}")
     say(console, f"After:  {_outline(report.after)}")
-    if changes := _changes(report.before, report.after):
+    if is_verbose and (changes := _changes(report.before, report.after)):
         say(console, f"        {changes}", "dim")
     if report.times:
         say(console, f"Estimated time: {'; '.join(map(_time, report.times))}.")
         say(console, f"        {time_error(report.times[0])}", "dim")
+
+
+def _print_findings(report: Report, console: Console) -> None:
     for rewrite in [each for each in report.rewrites if each.verdict == "refuted"][:3]:
         say(console, f"Refuted: {rewrite.rule} on {rewrite.node}: {rewrite.detail}", "yellow")
     for note in report.notes:

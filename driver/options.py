@@ -93,12 +93,18 @@ class InputOptions(Checked):
         many=True,
         read=_each(parse_limit),
     )
-    trust_pickle: bool = option(False, PYTORCH, "", help="let the file run the code that it holds")
+    trust_pickle: bool = option(
+        False, PYTORCH, "", help="let the file run the code that it holds", runs_code=True
+    )
     source: PathLike | None = option(
-        None, PYTORCH, "DIR", help="the folder with the model's Python code"
+        None, PYTORCH, "DIR", help="the folder with the model's Python code", runs_code=True
     )
     factory: str | None = option(
-        None, PYTORCH, "MODULE:CALLABLE", help="builds the model for a file of weights"
+        None,
+        PYTORCH,
+        "MODULE:CALLABLE",
+        help="builds the model for a file of weights",
+        runs_code=True,
     )
     progress: Progress = silent
     command: str = ""  # The user's command line, for a refusal to repeat with more flags.
@@ -123,6 +129,7 @@ class RewriteOptions(InputOptions):
         "FILE.py|MODULE",
         help="load your own rules, targets and backends",
         spelling="--plugin",
+        runs_code=True,
         many=True,
     )
     rules: Sequence[Rule | Pass] = ()
@@ -213,10 +220,15 @@ class CompileOptions(Checked):
         spelling="--vendor-option",
         many=True,
         read=_each(parse_vendor_option),
+        runs_code=True,  # A vendor's tools may hand it to a shell.
         needs="compile",
     )
     bundle: PathLike | None = option(
-        None, COMPILING, "DIR", help="compile, and write a folder that runs it on the board"
+        None,
+        COMPILING,
+        "DIR",
+        help="compile, and write a folder that runs it on the board",
+        is_written=True,
     )
 
 

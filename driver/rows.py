@@ -37,11 +37,20 @@ class OptionRow:
     read: Callable[[Any], Any] | None = None  # From the flag's text, or the list of its texts.
     within: tuple[float, float] | None = None
     needs: str = ""  # The switch without which it has no use.
+    short: str = ""  # A flag of one letter.
+    several_words: bool = False  # The flag takes one word or more.
+    is_written: bool = False  # It names a file or a folder that the run writes.
+    runs_code: bool = False  # So a recipe may give it only with --allow-code.
 
     @property
     def flag(self) -> str:
         """As the command line spells it."""
         return self.spelling or "--" + self.name.replace("_", "-")
+
+    @property
+    def is_path(self) -> bool:
+        """Whether its values name files or folders."""
+        return self.is_written or self.metavar.startswith(("FILE", "DIR", "PATH"))
 
 
 def option(default: Any, group: Group, metavar: str, *, help: str, **more: Any) -> Any:

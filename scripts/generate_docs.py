@@ -16,7 +16,7 @@ from rich.console import Console
 import npuopt
 from npuopt.cli import tables
 from npuopt.cli.flags import ROWS, described
-from npuopt.cli.summary import print_report
+from npuopt.cli.summary import print_run
 from npuopt.passes.catalog import PASSES
 from npuopt.rewrite.constraint import Limit
 from npuopt.rewrite.target import Target
@@ -151,8 +151,8 @@ def picture() -> str:
         onnx.save(runpy.run_path(str(ROOT / "examples/face_embedder.py"))["face_embedder"](), model)
         report = npuopt.optimize(model, "rk1808").report
     console = Console(record=True, force_terminal=True, width=130, highlight=False, markup=False)
-    console.print("$ npuopt face_embedder.onnx -t rk1808")
-    print_report(report, console)
+    console.print("$ npuopt face_embedder.onnx -t rk1808 -v")
+    print_run(report, [], console, is_verbose=True)
     return console.export_svg(title="", code_format=PICTURE, unique_id="run")
 
 

@@ -21,6 +21,7 @@ settings.register_profile("seeded", derandomize=True, max_examples=30, **_COMMON
 settings.register_profile("quick", derandomize=True, max_examples=5, **_COMMON)
 settings.register_profile("explore", derandomize=False, max_examples=300, **_COMMON)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "seeded"))
+os.environ["NPUOPT_CACHE_GB"] = "0"  # No test may get another's results.
 
 
 def pytest_addoption(parser):

@@ -69,6 +69,8 @@ def follow(cli, tmp_path):
                 codes += map(run, commands(text))
             elif file := re.match(r"# (\w+\.py)\n", text):
                 Path(file[1]).write_text(text, encoding="utf-8")
+            elif language == "toml":
+                Path("npuopt.toml").write_text(text, encoding="utf-8")
             elif language == "python":
                 exec(text, names)
         return codes, names
@@ -78,6 +80,11 @@ def follow(cli, tmp_path):
 
 def test_the_command_line_page(follow):
     assert follow("command-line.md")[0] == [0, 0, 1, 0, 0, 0]
+
+
+def test_the_recipes_page(follow):
+    assert follow("recipes.md")[0] == [0, 0, 0, 0]
+    assert Path("yolo.rk3588.html").is_file()
 
 
 def test_the_int8_page(follow):

@@ -58,7 +58,7 @@ def widest_kernel(path):
 
 
 def test_the_main_call_runs_the_four_passes_and_fits_a_screen(cli):
-    code, text = cli("face.onnx -t rk1808")
+    code, text = cli("face.onnx -t rk1808 -v")
 
     after = onnx.load("face.rk1808.onnx")
     assert code == 0

@@ -1,0 +1,86 @@
+"""How a run ends: what it wrote, how accurate and how fast that is, and what to do next."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from rich.console import Console
+
+from ..report.data import PredictedTime
+from ..report.stored import Report
+from ..report.text import milliseconds
+from ..report.verdict import GOOD, LOST, UNKNOWN
+from .console import say
+
+_COLOURS = {GOOD: "green", LOST: "red", UNKNOWN: "yellow"}
+HEADS = ("model", "chip", "precision", "verdict", "accuracy", "estimated time")
+
+
+def print_closing(report: Report, reports: Sequence[Path], console: Console) -> None:
+    """The verdict in four lines."""
+    assert report.verdict is not None
+    deciding = report.verdict.deciding
+    headline = f"Verdict: {deciding.outcome}. {deciding.summary}."
+    say(console, headline, f"bold {_COLOURS[deciding.outcome]}")
+    written = [*report.files, *map(str, reports)]
+    written += [f"the bundle {report.bundle}"] if report.bundle else []
+    say(console, f"  Wrote {', '.join(written)}")
+    say(console, f"  Accuracy: {accuracy_of(report)}")
+    if time := final_time(report):
+        estimate = f"{milliseconds(time.after)} in {time.precision.upper()}"
+        say(console, f"  Time: {estimate}, as an estimate. No board has run it.")
+    if advice := deciding.advice or _next_step(report):
+        say(console, f"  Next: {advice}")
+
+
+def precision_of(report: Report) -> str:
+    """That of the last thing that the run made. Empty if that is the rewritten model."""
+    if report.compilation:
+        return report.compilation.precision
+    return "int8" if report.accuracy else ""
+
+
+def final_time(report: Report) -> PredictedTime | None:
+    """The estimate in the run's own precision, or else in the chip's first."""
+    times = (x for x in report.times if precision_of(report) in (x.precision, ""))
+    return next(times, None)
+
+
+def accuracy_of(report: Report) -> str:
+    """The worst that was measured of the last thing that the run made."""
+    if report.accuracy and report.accuracy.losses:
+        worst = report.accuracy.losses[0]
+        if worst.points is not None:
+            lost = f"{worst.points:.1f} \u00b1 {worst.margin:.1f} points"
+            return f"loses {lost} of {worst.measure} (limit {worst.limit:.3g})"
+    if not precision_of(report):
+        return "the same as the original" if report.check.verdict == "verified" else "not measured"
+    return "not measured"
+
+
+def _next_step(report: Report) -> str:
+    if report.exit_code:
+        advice = [each.advice for each in (*report.compilations, report.accuracy) if each]
+        return next(filter(None, [*advice, *(each.advice for each in report.blockers)]), "")
+    if report.bundle:
+        return f"Copy {report.bundle} to the board, and run `python run.py --self-test` there."
+    if report.compilations:
+        return "Add --bundle DIR for a folder that runs it on the board."
+    if report.accuracy:
+        return "Add --bundle DIR to compile it, for a folder that runs on the board."
+    return "Add --compile for the vendor's file, and --quantize int8 --data DIR for INT8."
+
+
+def cells_of(report: Report) -> list[str]:
+    """The report under `HEADS`, but for the first."""
+    assert report.verdict is not None
+    deciding, time = report.verdict.deciding, final_time(report)
+    why = "" if deciding.outcome == GOOD else f": {deciding.summary}"
+    return [
+        report.target,
+        (precision_of(report) or (time.precision if time else "")).upper(),
+        deciding.outcome + why,
+        accuracy_of(report),
+        milliseconds(time.after) if time else "",
+    ]
