@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,7 +24,7 @@ from ..verify.probes import Trace, is_free
 from ..verify.runtime import CannotRun, needs_float64
 from ..verify.tally import shown_outputs
 from .options import InputOptions
-from .reading import preparation_of
+from .reading import given_data, media_of, preparation_of
 
 CHECKED_SAMPLES = 8
 
@@ -37,14 +36,9 @@ def input_specs(graph: ir.Graph) -> list[InputSpec]:
 
 def user_data(graph: ir.Graph, options: InputOptions) -> Dataset:
     """What `data` holds. It has no samples if there is no `data`."""
-    specs, data = input_specs(graph), options.data
-    if data is None:
-        return Dataset()
-    given = list(data) if isinstance(data, Sequence) and not isinstance(data, str) else [data]
-    if paths := [Path(x) for x in given if isinstance(x, str | os.PathLike)]:
-        if len(paths) < len(given):
-            raise InputError("`data` mixes paths and samples. Give one kind.")
-        found = load_samples(paths, specs, preparation_of(options))
+    specs, given = input_specs(graph), given_data(options)
+    if given and isinstance(given[0], Path):
+        found = load_samples(given, specs, preparation_of(options), media_of(options))
         if options.resize and not found.has_pictures:
             found.notes.append("--resize has no use, as --data holds no pictures.")
         return found

@@ -23,12 +23,13 @@ DEFAULT_TIMEOUT = 1800.0
 _ANY_SIZE, _ANY_TIME = (0, sys.float_info.max), (sys.float_info.min, float("inf"))
 
 INPUTS = Group("inputs and outputs", "inputs.md")
+STREAMS = Group("text, sound and state", "text-and-speech.md")
 PYTORCH = Group("PyTorch checkpoints", "inputs.md")
 REWRITING = Group("rewriting", "passes.md")
 HOST = Group("what does not suit the NPU", "when-it-does-not-fit.md")
 INT8 = Group("INT8 and accuracy", "int8.md")
 COMPILING = Group("compiling", "compiling.md")
-GROUPS = (INPUTS, REWRITING, HOST, PYTORCH, INT8, COMPILING)
+GROUPS = (INPUTS, STREAMS, REWRITING, HOST, PYTORCH, INT8, COMPILING)
 
 
 def _each(parse: Callable[[str], tuple[str, Any]]) -> Callable[[Iterable[str]], dict[str, Any]]:
@@ -68,7 +69,11 @@ class InputOptions(Checked):
         (), INPUTS, "A,B", help="cut the graph at these tensors", many=True, read=parse_names
     )
     data: PathLike | Sequence[PathLike] | Sequence[Mapping[str, Any]] | None = option(
-        None, INPUTS, "PATH", help="samples: .npz, .npy, images, a folder or a list", many=True
+        None,
+        INPUTS,
+        "PATH",
+        help="samples: .npz, .npy, images, sound, text, a folder or a list",
+        many=True,
     )
     mean: Sequence[float] = option(
         (), INPUTS, "R,G,B", help="samples become (x - mean) / std", read=parse_numbers
@@ -83,6 +88,27 @@ class InputOptions(Checked):
     channel_order: str = option("rgb", INPUTS, "rgb|bgr", help="what the model takes")
     resize: str | None = option(
         None, INPUTS, "HOW", help="for images: stretch (the default), letterbox or crop"
+    )
+    tokenizer: PathLike | None = option(
+        None, STREAMS, "FILE", help="the model's tokenizer.json, for lines of text", needs="data"
+    )
+    sample_rate: int | None = option(
+        None,
+        STREAMS,
+        "HZ",
+        help="the model's rate, for recordings",
+        read=int,
+        within=(1000, 768000),
+        needs="data",
+    )
+    hop: int | None = option(
+        None,
+        STREAMS,
+        "SAMPLES",
+        help="from one frame of sound to the next, if they overlap",
+        read=int,
+        within=(1, 1e8),
+        needs="data",
     )
     limits: Mapping[str, int | None] = option(
         {},

@@ -2,22 +2,28 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from ..errors import InputError
 from ..frontend.arguments import parse_input_shape
 from ..frontend.images import Preparation
 from ..frontend.interface import GivenShapes
 from ..frontend.normalization import check_statistics
+from ..frontend.open_shapes import FirstSample
 from ..frontend.pytorch import TorchOptions
+from ..frontend.samples import Media
 from ..frontend.source import ModelLike, Source, as_onnx
 from ..rewrite.bounds import Bounds
 from .options import InputOptions
 
 BOUND_NAMES = tuple(each.name for each in fields(Bounds))
+_RATES = ("sr", "sample_rate", "sampling_rate")
 
 
 def shapes_of(given: Mapping[str, Sequence[int]] | Sequence[Any]) -> GivenShapes:
@@ -40,6 +46,23 @@ def preparation_of(options: InputOptions) -> Preparation:
     return Preparation(options.channel_order.lower(), (options.resize or "stretch").lower())
 
 
+def media_of(options: InputOptions) -> Media:
+    """How text and sound become inputs. A model may take its rate as an input."""
+    bound = [np.ravel(options.input_values[x]) for x in _RATES if x in options.input_values]
+    rate = options.sample_rate or next((int(each[0]) for each in bound if each.any()), None)
+    return Media(Path(options.tokenizer) if options.tokenizer else None, rate, options.hop)
+
+
+def given_data(options: InputOptions) -> list[Any]:
+    """`data` as a list: of paths, or else of samples."""
+    data = [] if options.data is None else options.data
+    given = list(data) if isinstance(data, Sequence) else [data]
+    paths = [Path(x) for x in given if isinstance(x, str | os.PathLike)]
+    if 0 < len(paths) < len(given):
+        raise InputError("`data` mixes paths and samples. Give one kind.")
+    return paths or given
+
+
 def bounds_of(options: InputOptions) -> Bounds:
     """npuopt's own limits, with those of `limits` in place."""
     given = {name: value for name, value in options.limits.items() if name in BOUND_NAMES}
@@ -56,4 +79,8 @@ def open_model(model: ModelLike, options: InputOptions, scratch: Path) -> Source
     )
     torch = TorchOptions(shapes, options.trust_pickle, folder, options.factory, options.command)
     file, notes = as_onnx(model, torch, scratch)
-    return Source(file, shapes, options.input_values, options.outputs, bounds_of(options), notes)
+    source = Source(file, shapes, options.input_values, options.outputs, bounds_of(options), notes)
+    if given := given_data(options):
+        first = given if isinstance(given[0], Path) else given[0]
+        source.from_samples = FirstSample(first, media_of(options)).filled
+    return source

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,8 @@ from ..irgraph import facts
 from ..irgraph.query import Array, Shape, is_tensor, static_shape
 
 GivenShapes = Sequence[tuple[str | None, Shape]]
+# From an input's name, its sizes so far and every input's name, to its shape in the samples.
+FromSamples = Callable[[str, Sequence[int | None], Sequence[str]], Shape | None]
 
 
 def describe(value: ir.Value) -> str:
@@ -74,7 +76,9 @@ def bind_inputs(
     return bound
 
 
-def fix_input_shapes(graph: ir.Graph, shapes: GivenShapes) -> list[str]:
+def fix_input_shapes(
+    graph: ir.Graph, shapes: GivenShapes, from_samples: FromSamples | None = None
+) -> list[str]:
     """Give every input a static shape. Returns notes for the user."""
     notes: list[str] = []
     symbols: dict[str, int] = {}
@@ -108,25 +112,41 @@ def fix_input_shapes(graph: ir.Graph, shapes: GivenShapes) -> list[str]:
         known = static_shape(value)
         if known is not None and min(known, default=0) >= 0:
             continue
-        dims = [d if _is_fixed(d) else symbols.get(_symbol(d) or "") for d in value.shape or ()]
+        dims: list[Any] = [
+            d if _is_fixed(d) else symbols.get(_symbol(d) or "") for d in value.shape or ()
+        ]
         open_axes = [axis for axis, size in enumerate(dims) if size is None]
         is_batch = (
             [axis == 0 or _symbol(value.shape[axis]) in batches - {None} for axis in open_axes]
             if value.shape
             else []
         )
-        if value.shape is None or not all(is_batch):
-            example = ",".join(str(size or (224 if axis else 1)) for axis, size in enumerate(dims))
-            raise InputError(
-                f"The input {describe(value)} has a dynamic size, and an NPU needs a fixed one."
-                f" Pass, for example, --input-shape {value.name}:{example or '1,3,224,224'}"
+        dims = [1 if dict(zip(open_axes, is_batch)).get(i) else x for i, x in enumerate(dims)]
+        if value.shape is None or None in dims:
+            names = [str(each.name) for each in graph.inputs]
+            found = from_samples(str(value.name), dims, names) if from_samples and dims else None
+            if found is None or value.shape is None:
+                raise _still_open(value, dims)
+            notes.append(
+                f"{describe(value)} is {list(found)}, to fit --data; --input-shape sets another."
             )
-        if open_axes:
+            symbols |= {name: x for d, x in zip(value.shape.dims, found) if (name := _symbol(d))}
+            dims = list(found)
+        elif open_axes:
             notes.append(
                 f"The dynamic batch of {value.name} was set to 1; --input-shape sets another."
             )
-        value.shape = ir.Shape([1 if size is None else size for size in dims])
+        value.shape = ir.Shape(dims)
     return notes
+
+
+def _still_open(value: ir.Value, dims: Sequence[int | None]) -> InputError:
+    is_tokens = value.dtype is not None and value.dtype.is_integer() and len(dims) == 2
+    example = ",".join(str(size or (128 if is_tokens else 224)) for size in dims)
+    return InputError(
+        f"The input {describe(value)} has a dynamic size, and an NPU needs a fixed one."
+        f" Pass, for example, --input-shape {value.name}:{example or '1,3,224,224'}"
+    )
 
 
 def _symbol(size: object) -> str | None:

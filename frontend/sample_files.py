@@ -7,31 +7,39 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from unicodedata import normalize
 
 from ..errors import InputError
 from ..report.record import warning
-from . import images
+from . import images, recordings
 
-_SUFFIXES = images.SUFFIXES | {".npy", ".npz"}
+_PREPARED = images.SUFFIXES | {".npy", ".npz"}
+_SUFFIXES = _PREPARED | recordings.SUFFIXES
 _UNREAD_PICTURES = frozenset(".heic .heif .avif .jxl .jp2 .dng .cr2 .cr3 .nef .arw .raw".split())
 _LITTER = frozenset(["thumbs.db", "desktop.ini", "__macosx"])
 _MAX_LIST_BYTES = 256 << 20
 _MOST_HEADINGS = 5
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "gb18030", "cp1252"]  # A short list fits too many.
+_TEXT = " If its lines are the samples, give the model's tokenizer.json with --tokenizer."
 Row = tuple[Path, ...]
 
 
-def find(path: Path, input_names: Sequence[str], notes: list[str]) -> list[Row]:
-    """Rows of files: each is one file, or one for each input. Notes what it leaves out."""
+def find(
+    path: Path, input_names: Sequence[str], notes: list[str], has_text: bool = False
+) -> list[Row]:
+    """Rows of files: each is one file, or one for each input. Notes what it leaves out.
+
+    With `has_text`, a text file that lists no samples is a row itself.
+    """
     if path.is_dir():
         folders = [path / name for name in input_names]
         if len(folders) > 1 and all(f.parent == path and f.is_dir() for f in folders):
             others = [x for x in sorted(path.iterdir()) if x not in folders and _is_shown(x)]
             notes += _left_out(path, others)
             return _paired(folders, notes)
-        return [(file,) for file in _in_folder(path, notes)]
+        return [(file,) for file in _in_folder(path, notes, has_text)]
     if not path.exists():
         raise InputError(f"--data {path} does not exist. Check the path.")
     if not path.is_file():
@@ -39,7 +47,20 @@ def find(path: Path, input_names: Sequence[str], notes: list[str]) -> list[Row]:
     if path.stat().st_size == 0:
         raise InputError(f"--data {path} is empty. Give samples, or a list with one on each line.")
     text = text_of(path)
-    return [(path,)] if text is None else _rows(text, path, len(input_names), notes)
+    if text is None or (has_text and is_prose(path)):
+        return [(path,)]
+    return _rows(text, path, len(input_names), notes)
+
+
+def is_prose(path: Path) -> bool:
+    """Whether the file is neither a sample nor a list of them."""
+    if path.suffix.lower() in _SUFFIXES or not path.is_file():
+        return False
+    if (text := text_of(path)) is None:
+        return path.suffix.lower() == ".txt"
+    lines = filter(None, map(str.strip, text.splitlines()))
+    listed = (_cells(line, path.parent)[0] for line in islice(lines, _MOST_HEADINGS + 1))
+    return not any(file.suffix.lower() in _SUFFIXES for files in listed for file in files)
 
 
 def _is_shown(path: Path) -> bool:
@@ -62,15 +83,19 @@ def _walk(folder: Path, entered: set[Path]) -> Iterator[Path]:
             yield path
 
 
-def _in_folder(folder: Path, notes: list[str]) -> list[Path]:
-    found: list[Path] = []
-    others: list[Path] = []
-    for path in _walk(folder, set()):
-        (found if path.suffix.lower() in _SUFFIXES and not path.is_dir() else others).append(path)
-    said = _left_out(folder, others)
+def _in_folder(folder: Path, notes: list[str], has_text: bool = False) -> list[Path]:
+    """Samples of one kind: arrays beside recordings or text were most likely made from them."""
+    paths = list(_walk(folder, set()))
+    kinds = (_PREPARED, recordings.SUFFIXES, {".txt"} if has_text else set())
+    groups = ([x for x in paths if x.suffix.lower() in kind and not x.is_dir()] for kind in kinds)
+    found = next(filter(None, groups), [])
+    taken = set(found)
+    said = _left_out(folder, [path for path in paths if path not in taken])
     if not found:
         why = "".join(f" {note.removeprefix('Warning: ')}" for note in said)
-        raise InputError(f"{folder} holds no images, .npy or .npz files.{why} Check --data.")
+        raise InputError(
+            f"{folder} holds no images, recordings, .npy or .npz files.{why} Check --data."
+        )
     notes += said
     return found
 
@@ -99,7 +124,10 @@ def text_of(path: Path) -> str | None:
     from charset_normalizer import from_path
 
     with path.open("rb") as file:
-        is_sample = re.match(rb"\x93NUMPY|PK\x03\x04|\x89PNG|\xff\xd8|P[1-6]\s", file.read(8))
+        is_sample = re.match(
+            rb"\x93NUMPY|PK\x03\x04|\x89PNG|\xff\xd8|P[1-6]\s+[#\d]|RIFF(?s:....)WAVE",
+            file.read(12),
+        )
     if is_sample or path.suffix.lower() in _SUFFIXES | _UNREAD_PICTURES:
         return None
     if path.stat().st_size > _MAX_LIST_BYTES:
@@ -126,6 +154,7 @@ def _rows(text: str, path: Path, inputs: int, notes: list[str]) -> list[Row]:
             raise InputError(
                 f"{where}: there is no file {(missing or line)[:200]!r}, beside the list or in the"
                 " current folder. Correct the line, or remove it."
+                + ("" if rows or missing else _TEXT)
                 + ("" if line.isascii() else " If the name looks garbled, save the list as UTF-8.")
             )
         elif len(files) not in (1, inputs):
@@ -138,7 +167,9 @@ def _rows(text: str, path: Path, inputs: int, notes: list[str]) -> list[Row]:
             labels += others
     if not rows:
         first = f": there is no file {headings[0][:200]!r}" if headings else ""
-        raise InputError(f"{path} lists no files{first}. Put one sample's path on each line.")
+        raise InputError(
+            f"{path} lists no files{first}. Put one sample's path on each line.{_TEXT}"
+        )
     if headings:
         notes.append(f"In {path}, {' / '.join(headings)[:200]!r} was taken for a heading.")
     if labels:

@@ -35,6 +35,7 @@ class Source:
     outputs: Sequence[str] = ()
     bounds: Bounds = field(default_factory=Bounds)
     conversion_notes: Sequence[str] = ()
+    from_samples: interface.FromSamples | None = None
     # Found while loading.
     notes: list[str] = field(default_factory=list)
     bound: dict[str, Array] = field(default_factory=dict)
@@ -47,7 +48,7 @@ class Source:
         self.bound = interface.bind_inputs(graph, self.input_values, self.input_shapes)
         shapes = [(name, sizes) for name, sizes in self.input_shapes if name not in self.bound]
         self.notes = [*self.conversion_notes, *loaded.notes]
-        self.notes += interface.fix_input_shapes(graph, shapes)
+        self.notes += interface.fix_input_shapes(graph, shapes, self.from_samples)
         self.weight_files = loaded.weight_files
         if self.outputs:
             interface.choose_outputs(graph, self.outputs)
