@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import onnx_ir as ir
 
-from ..irgraph.kinds import QUANTISERS
+from ..irgraph.kinds import ARITHMETIC, QUANTISERS, RESHAPES
 from ..irgraph.query import Declined, Shape, is_constant, is_op, operands, shape, static_shape
 from ..irgraph.shapes import Provenance, source_of
 from ..irgraph.views import Conv, Window
@@ -69,6 +69,14 @@ class Convolution(NamedTuple):
         return self.filters * self.depth * math.prod(self.window.kernel)
 
 
+class CpuRates(NamedTuple):
+    """Nanoseconds for each element that a chip's own CPU writes. These are an rk3588's."""
+
+    gather: float = 76.6  # For each index. What it picks is then copied.
+    copy: float = 4.3  # From a Resize.
+    other: float = 17.2
+
+
 @dataclass(frozen=True, kw_only=True)
 class CostModel(ABC):
     """One chip's time, in microseconds. A precision is "int8", "fp16" or "fp32".
@@ -79,6 +87,9 @@ class CostModel(ABC):
 
     source: str  # What the model is fitted to.
     error: float  # The factor by which a whole model's time is off, at the median.
+    cpu_rates: CpuRates = field(default_factory=CpuRates)
+    cores: int = 1  # How many share one run.
+    core_gain: float = 0  # The share of one core's speed that each further core adds to a layer.
     pace: float = 1  # What every time is multiplied by.
     # Past these, the compiler computes what it then throws away, or adds layers of its own.
     max_stride: int
@@ -95,7 +106,8 @@ class CostModel(ABC):
             is_folded = source_of(node.outputs[0]) is not Provenance.INPUTS
             if is_folded or 0 in shape(node.outputs[0]):
                 return 0
-            return self.pace * self._node(node, precision)
+            speed = self.shared_speed if self.cores > 1 and self._is_shared(node) else 1
+            return self.pace * self._node(node, precision) / speed
         except Declined:
             return 0
 
@@ -117,12 +129,27 @@ class CostModel(ABC):
 
     def conv(self, conv: Convolution, precision: str) -> float:
         """The time of a Conv between two other Convs."""
-        return self.pace * self._conv(conv, precision)
+        return self.pace * self._conv(conv, precision) / self.shared_speed
 
     def cast(self, value: ir.Value) -> float:
         """The time of converting a tensor between INT8 and float, in either direction."""
         sizes = static_shape(value)
         return 0 if sizes is None else self.pace * self._cast(sizes)
+
+    def on_host(self, node: ir.Node) -> float:
+        """The time of a light node on the chip's CPU."""
+        rate = self.cpu_rates.other if node.op_type in ARITHMETIC else self.cpu_rates.copy
+        written = () if node.op_type in RESHAPES else node.outputs
+        return self.pace * rate * sum(math.prod(shape(value)) for value in written) / 1000
+
+    @property
+    def shared_speed(self) -> float:
+        """That of a layer which the cores share, beside one core's."""
+        return 1 + self.core_gain * (self.cores - 1)
+
+    def _is_shared(self, node: ir.Node) -> bool:
+        """Whether the node's layer is spread over the cores."""
+        return False
 
     @abstractmethod
     def lanes(self, precision: str) -> int:

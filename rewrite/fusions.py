@@ -1,19 +1,29 @@
-"""Several nodes that every compiler here runs as one layer."""
+"""What compilers run as one layer: the one account that the cost models and the quantiser read."""
 
 from __future__ import annotations
+
+from enum import Enum
 
 import onnx_ir as ir
 
 from ..irgraph.kinds import ARITHMETIC, RESHAPES, operators
 from ..irgraph.patterns import gelu_around, is_part_of_gelu, normalization_ending_at, with_scalar
-from ..irgraph.query import is_constant, is_op, operand, operands, producer, rank, readers
+from ..irgraph.query import (
+    is_constant,
+    is_op,
+    operand,
+    operands,
+    producer,
+    rank,
+    readers,
+)
 from ..irgraph.views import reduced_axes
 
 # Activations that need a table or a series, and those that only compare and scale.
 _CURVES = operators("""
     Celu Elu Erf Exp Gelu HardSigmoid HardSwish Mish Selu Sigmoid Softplus Swish Tanh
 """)
-RECTIFIERS = operators("Relu LeakyRelu PRelu Clip")
+_RECTIFIERS = operators("Relu LeakyRelu PRelu Clip")
 NORMS = operators("LayerNormalization InstanceNormalization GroupNormalization RMSNormalization")
 
 # In a spelled-out LayerNorm, what reads each kind of node on the way to the last Div.
@@ -26,6 +36,26 @@ _NEXT_IN_NORM = {
     "Sqrt": ("Div",),
 }
 _MOST_ADJUSTMENTS = 5  # Nodes between attention's first product and its Softmax.
+
+
+class Epilogue(Enum):
+    """What a node can be at the end of the layer before it. A vendor says which layers take it."""
+
+    CURVE = "an activation that needs a table or a series"
+    SCALING = "a constant factor or bias"
+    SUM = "the Add of a second computed tensor"
+    RECTIFIER = "an activation that only compares and scales"
+
+
+def epilogue_of(node: ir.Node) -> Epilogue | None:
+    """None if no compiler fuses such a node into another."""
+    if is_curve(node):
+        return Epilogue.CURVE
+    if is_scaling(node):
+        return Epilogue.SCALING
+    if is_op(node, "Add") and not any(map(is_constant, node.inputs)):
+        return Epilogue.SUM
+    return Epilogue.RECTIFIER if node.op_type in _RECTIFIERS else None
 
 
 def _ramp_of(node: ir.Node | None) -> ir.Value | None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -14,7 +13,6 @@ from ...rewrite.cost import CostModel
 
 _LIGHT = RESHAPES | ARITHMETIC | operators("Clip Concat DepthToSpace Resize Slice Split Transpose")
 _MOST_NODES = 32
-_HOST_NANOSECONDS = 1.0  # For each element that the host writes. Assumed: a plain copy loop.
 # Less than this share of the time, or than so many microseconds, is not worth a second model.
 _LEAST_SHARE, _LEAST_SAVED = 0.08, 100
 
@@ -65,5 +63,4 @@ def _saved(nodes: list[ir.Node], graph: ir.Graph, engine: CostModel, precision: 
     saved = engine.nodes(nodes, precision)
     saved += sum(engine.output(x, precision) for x in graph.outputs if x.producer() in nodes)
     saved -= sum(engine.output(x, precision) for x in crossing)
-    written = (x for node in nodes if node.op_type not in RESHAPES for x in node.outputs)
-    return saved - sum(math.prod(static_shape(x) or ()) for x in written) * _HOST_NANOSECONDS / 1000
+    return saved - sum(map(engine.on_host, nodes))

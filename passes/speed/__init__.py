@@ -19,7 +19,6 @@ from . import (
     shuffles,
     siblings,
     stems,
-    tables,
     taps,
     tokens,
     wide_kernels,
@@ -43,6 +42,12 @@ MERGE_BRANCHES = _pass(
     "Merge summed branches, and Convs with no activation between them, into one Conv.",
     branches.merge_parallel_convs,
     branches.merge_conv_chain,
+    stage=Stage.FUSE,
+)
+MERGE_SEPARABLE = _pass(
+    "merge-separable",
+    "Merge a narrow depthwise Conv, its 1x1 Conv and their shortcut into one dense Conv.",
+    branches.merge_separable,
     stage=Stage.FUSE,
 )
 MERGE_SIBLINGS = _pass(
@@ -135,6 +140,7 @@ SHORTEN_ELEMENTWISE = _pass(
     "shorten-elementwise",
     "Save passes over a map, by moving activations, shortcuts and scales to where they fuse.",
     siblings.activate_before_concat,
+    activations.activate_before_moving,
     activations.add_one_to_the_gate,
     activations.scale_after_shifting,
     activations.scale_and_shift_at_once,
@@ -176,11 +182,11 @@ MEAN_TO_POOL = _pass(
 )
 LEAVE_THE_CPU = _pass(
     "leave-the-cpu",
-    "Write strided Slices, maxima, uneven averages and small look-ups as Convs and pools.",
-    tables.look_up_by_product,
+    "Write strided Slices, maxima, uneven averages and some Resizes as Convs and pools.",
     pools.strided_slice_to_conv,
     pools.maximum_to_pool,
     pools.uneven_average_to_conv,
+    pools.align_corners_by_doubling,
 )
 TOKENS_TO_CONV = _pass(
     "tokens-to-conv",

@@ -11,6 +11,7 @@ from ...irgraph.query import (
     constant,
     is_constant,
     is_float,
+    operand,
     operands,
     other_operand,
     producer,
@@ -25,6 +26,7 @@ from ...rewrite.rule import Builder, Replacement, rule
 from ..fuse.affine import as_batchnorm
 from ..fuse.layers import Affine, scaled
 from .costs import faster
+from .layouts import Moves
 
 _LARGEST_SHIFT = 1000
 
@@ -45,6 +47,16 @@ def restore_hard_swish(node: ir.Node, new: Builder) -> Replacement:
         ramp = new.op("HardSigmoid", x, alpha=1 / 6, beta=0.5)
         return new.op("Mul", new.op("Mul", x, ramp), 6.0)
     return None
+
+
+@rule("HardSigmoid", "HardSwish", "Relu", "Sigmoid", "Tanh")
+def activate_before_moving(node: ir.Node, new: Builder) -> Replacement:
+    """Apply an activation to a Conv's map before that is moved, so that the two fuse."""
+    moves = Moves.ending_at(operand(node))
+    if not moves.nodes or not producer(moves.source, "Conv"):
+        return None
+    require(moves.is_private and used_once(operand(node)), "the map is also read elsewhere")
+    return faster({node.outputs[0]: moves.on(new.like(node, {0: moves.source})[0], new)}, new)
 
 
 @rule("Add")

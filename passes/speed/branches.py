@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import onnx_ir as ir
@@ -15,20 +16,23 @@ from ...irgraph.query import (
     is_constant,
     is_float,
     operands,
+    other_operand,
     producer,
     require,
     shape,
+    sole_reader,
     static_shape,
     used_once,
 )
-from ...irgraph.views import Conv, Window
+from ...irgraph.views import Conv, Pad, Window
 from ...rewrite.cost import Convolution
 from ...rewrite.rule import Builder, Replacement, rule
 from ...rewrite.target import Target
 from ..fuse.layers import Affine, along_axis
-from .costs import CLEAR_GAIN, conv_time, faster
+from .costs import CLEAR_GAIN, conv_time, faster, fastest
 
 _MOST_TERMS = 8
+_MOST_MERGED_WEIGHTS = 50_000  # Beyond this, a dense layer's rounding in INT8 outweighs its gain.
 
 
 def stored_conv(value: ir.Value | None) -> Conv | None:
@@ -159,6 +163,40 @@ def merge_conv_chain(node: ir.Node, new: Builder) -> Replacement:
     weight = np.tensordot(matrix, first.weight(), 1)
     result = new.conv(like=first, weight=weight, bias=matrix @ first.bias() + second.bias())
     return faster({node.outputs[0]: result}, new)
+
+
+def _shortcut_of(result: ir.Value, x: ir.Value) -> ir.Node | None:
+    """The Add that alone reads `result`, if it adds `x`, perhaps with zeros after its channels."""
+    add = sole_reader(result, "Add")
+    term = None if add is None else other_operand(add, result)
+    if term is None or static_shape(term) != shape(result):
+        return None
+    if term is not x and (pad := producer(term, "Pad")) and (view := Pad.of(pad)).adds_zeros:
+        is_longer = not any(view.begin) and shape(view.x)[2:] == shape(term)[2:]
+        term = view.x if is_longer and shape(view.x)[0] == shape(term)[0] else term
+    return add if term is x else None
+
+
+@rule("Conv")
+def merge_separable(node: ir.Node, new: Builder) -> Replacement:
+    """Write a narrow depthwise Conv, the 1x1 Conv after it and their shortcut as one Conv."""
+    first = stored_conv(node.inputs[0])
+    if first is None or not first.is_depthwise or not (second := Conv.of(node)).is_pointwise:
+        return None
+    count = second.out_channels * first.in_channels * math.prod(first.kernel)
+    require(count <= _MOST_MERGED_WEIGHTS, "it would have too many weights")
+    matrix, window = second.weight().reshape(second.out_channels, -1), first.window
+    weight = np.tensordot(matrix, with_fewer_groups(first.weight(), first.group, 1), 1)
+    merged = partial(new.conv, first.x, bias=matrix @ first.bias() + second.bias(), window=window)
+    candidates = [{node.outputs[0]: merged(weight)}]
+    is_centred = set(window.strides + window.dilations) == {1} and all(
+        0 <= before < taps for before, taps in zip(window.begin, window.kernel)
+    )
+    if is_centred and (add := _shortcut_of(node.outputs[0], first.x)):
+        same = np.eye(*weight.shape[:2]).reshape(weight.shape[:2] + (1,) * len(first.kernel))
+        shortcut = within(same, Window.plain(same.shape[2:]), window)
+        candidates.append({add.outputs[0]: merged(weight + shortcut)})
+    return fastest(candidates, new)
 
 
 def fastest_groups(conv: Convolution, target: Target) -> int:

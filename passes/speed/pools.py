@@ -16,9 +16,10 @@ from ...irgraph.query import (
     shape,
     used_outputs,
 )
-from ...irgraph.views import Pool, Window, reduced_axes, slice_ranges
+from ...irgraph.views import Pool, Resize, Window, reduced_axes, slice_ranges
 from ...rewrite.rule import Builder, Replacement, rule
 from ..decompose.pools import average_by_conv
+from .costs import faster
 
 _LARGEST_WINDOW = 7  # Pools up to this size are native on every NPU here.
 
@@ -112,3 +113,22 @@ def strided_slice_to_conv(node: ir.Node, new: Builder) -> Replacement:
     channels, window = len(kept[1]), Window.plain((1, 1), steps[2:])
     ones = np.ones((channels, 1, 1, 1))
     return new.conv(new.slice(x, spans), ones, window=window, group=channels)
+
+
+@rule("Resize")
+def align_corners_by_doubling(node: ir.Node, new: Builder) -> Replacement:
+    """Write a linear Resize from n + 1 to 2^k n + 1 pixels as k depthwise ConvTransposes."""
+    resize = Resize.of(node)
+    is_linear = (resize.mode, resize.coordinates) == ("linear", "align_corners")
+    if not is_linear or len(resize.before) != 4 or resize.axes != [2, 3] or not is_float(resize.x):
+        return None
+    gaps = [(old - 1, size - 1) for old, size in zip(resize.before[2:], resize.after[2:])]
+    doublings = (gaps[0][1] // max(gaps[0][0], 1)).bit_length() - 1
+    is_doubled = doublings > 0 and all(size == old << doublings for old, size in gaps)
+    require(is_doubled and resize.has_exact_sizes, "its new pixels do not halve the old gaps")
+    x, channels = resize.x, resize.before[1]
+    weight = np.tile(np.outer([0.5, 1, 0.5], [0.5, 1, 0.5]), (channels, 1, 1, 1))
+    window = {"kernel_shape": [3, 3], "strides": [2, 2], "pads": [1] * 4}
+    for _ in range(doublings):
+        x = new.op("ConvTranspose", x, weight, group=channels, **window)
+    return faster({node.outputs[0]: x}, new)

@@ -7,47 +7,45 @@ from dataclasses import replace
 from ...passes import fuse, speed
 from ...rewrite.rule import preferring
 from .cost.load import Lanes, Load, Rates
-from .cost.nodes import CpuRates, RockchipCost
+from .cost.nodes import RockchipCost
 
-# Times are predicted for rk3588 in INT8, from the layers that RKNN-Toolkit2 2.5.0 builds.
+_ON_BOARDS = "; boards confirm it"
+_UNTIMED_FORM = "; no board has timed it"
+_CONFIRMED = {
+    speed.GATHER_PIXELS: "a stem fills the lanes, and has fewer taps",
+    speed.CHAIN_POOLS: "an SPP block reads its map with smaller windows",
+    speed.LEAVE_THE_CPU: "these layers run on the CPU as they are, and on the NPU afterwards",
+    speed.SHORTEN_HEADS: "a detector's head moves its maps fewer times",
+}
+_REASONED = {
+    fuse.GEMM_TO_CONV: "it saves a Reshape on the CPU",
+    speed.TRIM_KERNELS: "taps that only read padding are not computed",
+    speed.MERGE_BRANCHES: "a RepVGG block is one layer",
+    speed.MERGE_SEPARABLE: "a narrow depthwise block is one layer, and not three to five",
+    speed.MERGE_SIBLINGS: "a map is read once, and needs no Concat",
+    speed.FOLD_THROUGH_CONCAT: "each BatchNorm that it folds is one layer fewer",
+    speed.RESTORE_HARDSWISH: "it is one table in the Conv, and not three layers",
+    speed.PICK_TOKEN_FIRST: "the last MLP runs for one token",
+    speed.FOLD_INTO_PROJECTIONS: "each block of a Swin loses a Gather and a Split",
+    speed.PACK_WIDE_KERNELS: "a wide depthwise kernel needs no sum of tiles",
+    speed.SPLIT_DILATIONS: "the zeros between wide taps are not computed",
+    speed.SELECT_CHANNELS: "a shuffle and a Split become one-hot Convs",
+    speed.EXCHANGE_CHANNELS: "it is tried where select-channels would be no faster",
+    speed.ABSORB_SHUFFLES: "a shuffle is no layer any more",
+    speed.WIDEN_GROUPS: "a Conv with groups runs as a Split, a Conv for each group and a Concat",
+    speed.SHORTEN_ELEMENTWISE: "each layer that it saves is a pass over a map",
+    speed.AVERAGE_BY_CONV: "the last step of an average joins the next Conv",
+    speed.ALIGN_CONCATS: "a Concat of whole groups is a copy, and of others a Conv",
+    speed.CONVOLVE_BEFORE_RESIZE: "the Conv has a quarter of the pixels",
+    speed.MOVE_BLOCKS_BY_CONV: "a Transpose moves one element at a time",
+    speed.MEAN_TO_POOL: "a mean needs no Transposes round it",
+    speed.WIDEN_HEADS: "each block of MobileViT loses four Reshapes",
+    speed.PACK_PIXELS: "a map of 16 channels pays for 32 lanes",
+}
 PREFERENCES = preferring(
-    {
-        fuse.GEMM_TO_CONV: "IResNet-18 loses its one CPU layer",
-        speed.TRIM_KERNELS: "with split-dilations, DeepLabV3 takes 10.4 ms, not 17.5",
-        speed.MERGE_BRANCHES: "a RepVGG block moves 34% less memory",
-        speed.MERGE_SIBLINGS: "with fold-through-concat, MixNet-S takes 6.3 ms, not 9.5",
-        speed.FOLD_THROUGH_CONCAT: "each BatchNorm that it folds is one layer fewer",
-        speed.RESTORE_HARDSWISH: (
-            "with shorten-elementwise, PP-OCR's recogniser takes 8.2 ms, not 10.3"
-        ),
-        speed.GATHER_PIXELS: "ResNet-18 takes 3.4 ms, not 4.4",
-        speed.PICK_TOKEN_FIRST: "it saves DeiT-Tiny's last MLP for 196 of 197 tokens",
-        speed.CHAIN_POOLS: "an SPP block moves 10% less memory",
-        speed.FOLD_INTO_PROJECTIONS: "each block of a Swin loses a Gather and a Split",
-        speed.PACK_WIDE_KERNELS: "a 31x31 depthwise kernel on 32 channels takes 1.0 ms, not 3.9",
-        speed.SHORTEN_HEADS: "YOLOv8n's head at 320 takes 1.4 ms, not 2.6",
-        speed.SPLIT_DILATIONS: "with trim-kernels, a TCN takes 0.28 ms, not 0.50",
-        speed.SELECT_CHANNELS: "ShuffleNetV2 takes 2.1 ms, not 2.3",
-        speed.EXCHANGE_CHANNELS: "it is tried where select-channels would be no faster",
-        speed.ABSORB_SHUFFLES: "measured together with select-channels",
-        speed.WIDEN_GROUPS: (
-            "a Conv with groups runs as a Split, a Conv for each group and a Concat"
-        ),
-        speed.SHORTEN_ELEMENTWISE: "measured together with restore-hardswish",
-        speed.AVERAGE_BY_CONV: "PP-OCR's classifier takes 0.99 ms, not 1.08",
-        speed.SKIP_COPIES: "each stage of a YOLO loses a Split and an Add",
-        speed.ALIGN_CONCATS: "joining two maps of 232 channels and 7x7 pixels takes 11 us, not 33",
-        speed.CONVOLVE_BEFORE_RESIZE: (
-            "the Conv has a quarter of the pixels, and the Resize fewer channels"
-        ),
-        speed.MOVE_BLOCKS_BY_CONV: "Swin's first merging of patches takes 0.06 ms, not 1.6",
-        speed.MEAN_TO_POOL: "MobileNetV3-Small takes 1.7 ms, not 2.6",
-        speed.LEAVE_THE_CPU: (
-            "each of these layers runs on the CPU as it is, and on the NPU afterwards"
-        ),
-        speed.WIDEN_HEADS: "each block of MobileViT loses four Reshapes",
-        speed.PACK_PIXELS: "a 16-channel 3x3 Conv with SiLU at 160x160 takes 0.26 ms, not 0.49",
-    }
+    {each: reason + _ON_BOARDS for each, reason in _CONFIRMED.items()}
+    | {speed.SKIP_COPIES: "each stage of a YOLO loses a Split and an Add; a board gained 1.4%"}
+    | {each: reason + _UNTIMED_FORM for each, reason in _REASONED.items()}
 )
 
 # bench/boards/fit.py gives the rates. The lanes are read from the compiler's counts of cycles.
@@ -69,7 +67,7 @@ RK3588 = RockchipCost(
             reshaped=2.28,
         ),
     ),
-    cpu_rates=CpuRates(gather=76.6, resize=4.3, other=17.2),
+    core_gain=0.65,  # Three cores give ReLU networks 2.2 to 2.4 times the speed on boards.
     output_rate=0.122,
     int8_lanes=Lanes(inputs=32, filters=32, depthwise=64),
     float_lanes=Lanes(inputs=32, filters=16, depthwise=64),

@@ -8,7 +8,16 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from ...irgraph.kinds import ARITHMETIC, POOLS, RECURRENT, REDUCTIONS, RESHAPES, UNARY, operators
+from ...irgraph.kinds import (
+    ARITHMETIC,
+    POOLS,
+    RECURRENT,
+    REDUCTIONS,
+    RESHAPES,
+    UNARY,
+    WEIGHTED,
+    operators,
+)
 from ...irgraph.query import (
     Shape,
     axis_of,
@@ -23,6 +32,7 @@ from ...irgraph.query import (
 from ...irgraph.views import Conv, Pool, Resize, Window, permutation, softmax_axes
 from ...rewrite import fusions
 from ...rewrite.cost import Convolution, CostModel, computed_shapes, steps
+from ...rewrite.fusions import Epilogue
 
 _LANES = 64
 _GLOBAL_POOLS = operators("GlobalAveragePool GlobalMaxPool")
@@ -33,6 +43,10 @@ _LOCAL = (UNARY | ARITHMETIC | POOLS | _GLOBAL_POOLS | fusions.NORMS) | operator
 _ALWAYS_FLOAT = (REDUCTIONS | RECURRENT | fusions.NORMS) | operators(
     "ArgMax ArgMin Gather LogSoftmax LRN Softmax"
 )
+_FUSED_INTO: dict[Epilogue | None, frozenset[str]] = {
+    Epilogue.RECTIFIER: operators("Add Conv ConvTranspose Gemm"),
+    Epilogue.SCALING: WEIGHTED,
+}
 _MOST_INT8_TAPS = 225  # Of a pool.
 _SHORTEST_BURST = 8  # A Transpose that ends in a shorter axis moves one element a cycle.
 _FEW_ROWS = 128  # A MatMul with fewer takes twice as long for each.
@@ -148,10 +162,10 @@ class SophgoCost(CostModel):
 
     def _is_folded(self, node: ir.Node) -> bool:
         """Whether the compiler puts the node into the layer before it."""
-        if is_op(node, "Relu", "Clip") and not fusions.is_curve(node):
-            return producer(node.inputs[0], "Conv", "ConvTranspose", "Add", "Gemm") is not None
-        weighted = ("Conv", "ConvTranspose", "Gemm", "MatMul")
-        return fusions.is_scaling(node) and any(producer(x, *weighted) for x in node.inputs)
+        hosts = _FUSED_INTO.get(fusions.epilogue_of(node))
+        if not hosts or is_op(node, "LeakyRelu", "PRelu"):
+            return False
+        return any(producer(x, *hosts) for x in node.inputs)
 
     def _is_local(self, node: ir.Node) -> bool:
         if is_op(node, "Add") and fusions.is_scaling(node) and self._is_folded(node):

@@ -1,4 +1,4 @@
-"""The optional passes that help Sophgo's chips. Cycles are TPU-MLIR 1.30.2's estimates."""
+"""The optional passes that help Sophgo's chips. Their gains are TPU-MLIR 1.30.2's estimates."""
 
 from __future__ import annotations
 
@@ -8,18 +8,17 @@ from ...passes import speed
 from ...rewrite.rule import preferring
 from .cost import Arithmetic, SophgoCost
 
-# Measured for bm1684, in FP32 unless INT8 or a cast is named.
 # For bm1684x, only single blocks were compiled.
 _BOTH = {
-    speed.TRIM_KERNELS: "DeepLabV3 takes 3.9 ms, not 83.4",
-    speed.MERGE_BRANCHES: "a RepVGG block takes 25 thousand cycles, not 27",
-    speed.MERGE_SIBLINGS: "MixNet-S takes 2.2 ms, not 4.2",
+    speed.TRIM_KERNELS: "taps that only read padding are not computed",
+    speed.MERGE_BRANCHES: "a RepVGG block is one layer",
+    speed.MERGE_SIBLINGS: "a map is read once, and needs no Concat",
     speed.FOLD_THROUGH_CONCAT: "each BatchNorm that it folds is one layer fewer",
-    speed.GATHER_PIXELS: "ResNet-18 takes 1.2 ms in INT8, not 1.6",
-    speed.PICK_TOKEN_FIRST: "it saves DeiT-Tiny's last MLP for 196 of 197 tokens",
-    speed.CHAIN_POOLS: "an SPP block takes 23 thousand cycles, not 42",
-    speed.FOLD_INTO_PROJECTIONS: "a LayerNorm without weights takes 56 thousand cycles, not 103",
-    speed.SPLIT_DILATIONS: "a dilation of 18 on a 22x22 map takes 63 thousand cycles, not 755",
+    speed.GATHER_PIXELS: "a stem has whole groups of channels, and fewer taps",
+    speed.PICK_TOKEN_FIRST: "the last MLP runs for one token",
+    speed.CHAIN_POOLS: "an SPP block reads its map with smaller windows",
+    speed.FOLD_INTO_PROJECTIONS: "a LayerNorm's weights are layers of their own",
+    speed.SPLIT_DILATIONS: "a dilation over 15 is computed with its zeros",
     speed.SHORTEN_HEADS: "the casts round a detector's Softmax get 16 or 64 lanes, not 4",
     speed.SKIP_COPIES: "a Split stores its map in memory and loads it again",
     speed.MOVE_BLOCKS_BY_CONV: "a Conv keeps the map on the chip, and a Transpose does not",
@@ -27,23 +26,26 @@ _BOTH = {
     speed.SHORTEN_ELEMENTWISE: "each layer that it saves is a pass over a map",
     speed.TURN_REGIONS: "each Transpose that it saves stores a map and loads it again",
     # exchange-channels is faster still, but gave four times the error in INT8.
-    speed.SELECT_CHANNELS: "ShuffleNetV2 takes 0.83 ms, not 0.96",
-    speed.ABSORB_SHUFFLES: "measured together with select-channels",
-    speed.WIDEN_GROUPS: "a Conv with 32 groups of 4 channels takes 17 thousand cycles, not 28",
-    speed.TOKENS_TO_CONV: "with fold-into-projections, ConvNeXt-Tiny takes 13.5 ms, not 36.3",
-    speed.PACK_PIXELS: "PP-OCR's detector takes 2.0 ms, not 4.4, and YOLOv8n 3.2, not 3.7",
+    speed.SELECT_CHANNELS: "a shuffle stays on the chip",
+    speed.ABSORB_SHUFFLES: "a shuffle is no layer any more",
+    speed.WIDEN_GROUPS: "narrow groups leave most lanes idle",
+    speed.TOKENS_TO_CONV: "a MatMul takes one row at a time",
+    speed.PACK_PIXELS: "a narrow map leaves most lanes idle",
 }
 # A MatMul of computed tensors is far faster as a Conv with a computed weight, but that Conv's
 # result is wrong in INT8, and in FP32 on an odd number of channels. So no pass writes one.
 _BM1684_ONLY = {
     # average-by-conv is as fast, but gave twice the error in INT8.
     speed.AVERAGE_IN_BLOCKS: "an average of over 225 pixels otherwise runs in FP32, after a cast",
-    speed.STACK_HEADS: "a cast of DeiT-Tiny's queries takes 2 us, not 16",
-    speed.TRANSPOSE_ATTENTION: "a product in MobileViT takes 134 thousand cycles, not 1073",
+    speed.STACK_HEADS: "a cast uses all the lanes",
+    speed.TRANSPOSE_ATTENTION: "a product has fewer rows",
 }
 
-BM1684_PREFERENCES = preferring(_BOTH | _BM1684_ONLY)
-BM1684X_PREFERENCES = preferring(_BOTH)
+_UNTIMED_FORM = "; no board has timed it"
+BM1684X_PREFERENCES = preferring({each: why + _UNTIMED_FORM for each, why in _BOTH.items()})
+BM1684_PREFERENCES = BM1684X_PREFERENCES | preferring(
+    {each: why + _UNTIMED_FORM for each, why in _BM1684_ONLY.items()}
+)
 
 # Read from the compiler's profiles of single layers.
 _FP32 = Arithmetic(

@@ -1,5 +1,7 @@
 """The chips' models of time."""
 
+from dataclasses import replace
+
 import pytest
 from speed_blocks import BLOCKS, block
 from text_models import model
@@ -44,6 +46,40 @@ PLAIN = "y = Conv<pads=[1,1,1,1]>(x, w)"
 def test_rk3588_is_near_what_boards_measured(precision, source, body, weight, measured):
     predicted = sum(times("rk3588", precision, f"float[{source}] x", body, w=weight))
     assert 1 / 1.3 < predicted / measured < 1.3
+
+
+@pytest.mark.parametrize(
+    ("source", "window", "weight", "measured"),
+    [
+        ("1,40,288,512", "pads=[2,2,2,2]", (40, 40, 5, 5), 25018),
+        ("1,40,288,512", "pads=[1,1,1,1], strides=[2,2]", (80, 40, 4, 4), 7874),
+        ("1,80,144,256", "pads=[1,1,1,1], strides=[2,2]", (160, 80, 4, 4), 5931),
+    ],
+)
+def test_rk3588_is_near_a_board_that_is_not_in_the_fit(source, window, weight, measured):
+    """From github.com/formkk/Img_enhance_demo_rk3588, in FP16."""
+    (predicted,) = times(
+        "rk3588", "fp16", f"float[{source}] x", f"y = Conv<{window}>(x, w)", w=weight
+    )
+    assert 1 / 1.3 < predicted / measured < 1.3
+
+
+def test_a_tables_rows_are_copied_whole():
+    rows, numbers = (
+        times("rk3588", "fp16", f"int64[{count}] x", "y = Gather(w, x)", w=(100, width))[0]
+        for count, width in ((64, 384), (64 * 384, 1))
+    )
+    assert rows < numbers / 10
+
+
+@pytest.mark.parametrize(
+    ("activation", "low", "high"),
+    [("y = Relu(t)", 2.2, 2.4), ("s = Sigmoid(t) y = Mul(t, s)", 1, 1.01)],
+)
+def test_three_cores_share_a_conv_unless_its_activation_needs_a_table(activation, low, high):
+    graph = graph_of(model("float[1,64,40,40] x", f"t = Conv(x, w) {activation}", w=(64, 64, 3, 3)))
+    one = get_target("rk3588").engine
+    assert low <= one.nodes(graph, "int8") / replace(one, cores=3).nodes(graph, "int8") <= high
 
 
 def test_a_narrow_int8_map_pays_for_all_lanes():

@@ -22,7 +22,8 @@ from ....irgraph.query import (
 )
 from ....irgraph.views import Pool, Resize, Window, slice_ranges
 from ....rewrite import fusions
-from ....rewrite.cost import Convolution, CostModel, steps
+from ....rewrite.cost import Convolution, CostModel, CpuRates, steps
+from ....rewrite.fusions import Epilogue
 from .channels import (
     as_map,
     channels_of,
@@ -49,14 +50,6 @@ _DEEPEST_DILATED, _DILATED_SURPLUS = 192, 2.4
 _LONGEST_EPILOGUE = 8  # Nodes between a Conv and the last that is fused into it.
 
 
-class CpuRates(NamedTuple):
-    """Nanoseconds for each element of the result of a layer that falls back to the CPU."""
-
-    gather: float
-    resize: float
-    other: float
-
-
 class _FusedConv(NamedTuple):
     """A Conv with what has been fused into it so far."""
 
@@ -67,8 +60,21 @@ class _FusedConv(NamedTuple):
     is_summed: bool = False
 
 
+def gather_rate(picked: int, rates: CpuRates) -> float:
+    """Nanoseconds for each element, where an index picks so many. A row is copied whole."""
+    return rates.gather if picked <= 1 else rates.gather / picked + rates.copy
+
+
 def _width(precision: str) -> int:
     return 1 if precision == "int8" else 2
+
+
+def _rereading(pool: ir.Node) -> float:
+    """Windows that overlap read a pixel again. Four timings of 5x5 windows give about this root."""
+    if pool.op_type not in POOLS:
+        return 1
+    window = Pool.of(pool).window
+    return float(max(math.prod(window.kernel) / math.prod(window.strides), 1) ** 0.25)
 
 
 def _planar(sizes: Shape) -> Shape:
@@ -81,7 +87,6 @@ class RockchipCost(CostModel):
     """Every layer reads its inputs from memory and writes its result there."""
 
     rates: Rates
-    cpu_rates: CpuRates
     output_rate: float  # Microseconds for each kilobyte that goes to the host.
     int8_lanes: Lanes
     float_lanes: Lanes
@@ -107,6 +112,12 @@ class RockchipCost(CostModel):
         each = self._conv_load(Convolution(part, conv.filters // conv.group, conv.window), width)
         copies = time(moving(width, source, source)) + time(moving(width, output, output))
         return conv.group * time(each) + copies
+
+    def _is_shared(self, node: ir.Node) -> bool:
+        """A Conv is, unless its activation needs a table. Attention, pools and copies are not."""
+        if is_op(node, "Conv"):
+            return not any(map(fusions.is_curve, readers(node.outputs[0])))
+        return fusions.epilogue_of(node) not in (None, Epilogue.CURVE)
 
     def _cast(self, sizes: Shape) -> float:
         return self.rates.microseconds(with_operand(moving(1, sizes), sizes, 2))
@@ -199,34 +210,34 @@ class RockchipCost(CostModel):
         self, node: ir.Node, width: int, reach: int = _LONGEST_EPILOGUE
     ) -> tuple[_FusedConv, _FusedConv] | None:
         """The Conv that the node is fused into, without it and with it."""
-        is_curve, is_scaling = fusions.is_curve(node), fusions.is_scaling(node)
-        is_sum = is_op(node, "Add") and not any(map(is_constant, node.inputs))
-        if not (is_curve or is_scaling or is_sum or node.op_type in fusions.RECTIFIERS):
+        if (kind := fusions.epilogue_of(node)) is None:
             return None
+        is_curve = kind is Epilogue.CURVE
         for x in [fusions.argument_of(node)] if is_curve else operands(node):
             if is_constant(x) or shape(x) != shape(node.outputs[0]):
                 continue
             layer = self._layer_of(x, width, reach)
             if layer is None or not fusions.is_private(x, node):
                 continue
-            if is_sum:
+            if kind is Epilogue.SUM:
                 if layer.is_dense and not layer.is_summed and not layer.load.looked_up_kb:
                     load = with_operand(layer.load, layer.output, width)
                     return layer, layer._replace(load=load, is_summed=True)
             elif not layer.is_activated and (not layer.is_summed or is_op(node, "Relu")):
                 load = with_lookup(layer.load, layer.output, width) if is_curve else layer.load
-                return layer, layer._replace(load=load, is_activated=not is_scaling)
+                return layer, layer._replace(load=load, is_activated=kind is not Epilogue.SCALING)
         return None
 
     def _cpu_rate(self, node: ir.Node, width: int) -> float:
         """Nanoseconds for each element if the node runs on the CPU, and else zero."""
         if is_op(node, "Gather") and not is_constant(node.inputs[1]):
-            return self.cpu_rates.gather
+            picked = math.prod(shape(node.outputs[0])) // math.prod(shape(node.inputs[1]))
+            return gather_rate(picked, self.cpu_rates)
         if is_op(node, "Resize"):
             resize = Resize.of(node)
             is_whole = all(scale == int(scale) for scale in resize.scales)
             is_native = is_whole and resize.coordinates != "align_corners"
-            return 0 if is_native else self.cpu_rates.resize
+            return 0 if is_native else self.cpu_rates.copy
         if is_op(node, "Slice"):
             on_cpu = any(len(part) > 1 and part.step != 1 for part in slice_ranges(node))
         elif is_op(node, "AveragePool"):
@@ -286,7 +297,7 @@ class RockchipCost(CostModel):
         if fusions.is_scaling(node) and fusions.follows_norm(node):
             return None
         if node.op_type in POOLS | REDUCTIONS or is_op(node, "GlobalMaxPool"):
-            return load._replace(pooled_kb=kilobytes(tensors[0], width))
+            return load._replace(pooled_kb=kilobytes(tensors[0], width) * _rereading(node))
         if fusions.is_curve(node):
             return with_lookup(load, tensors[-1], width)
         return load

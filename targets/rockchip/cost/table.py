@@ -8,9 +8,10 @@ from typing import NamedTuple
 
 from ....irgraph.query import Shape
 from .load import Load, kilobytes, stored_channels, with_lookup
-from .nodes import RockchipCost
+from .nodes import RockchipCost, gather_rate
 
 _HAS_LOOKUP = re.compile("Elu|Gelu|Mish|Sigmoid|Softplus|Swish|Tanh")
+_STAYS_ON_ONE_CORE = re.compile(f"Transpose|{_HAS_LOOKUP.pattern}")
 _BY_ELEMENT = {
     "exNorm": "norm",
     "exSoftmax13": "softmax",
@@ -39,9 +40,21 @@ def row_time(row: Row, chip: RockchipCost) -> float:
         return chip.pace * chip.output_rate * row.read_kb
     if row.on_cpu:
         cpu = chip.cpu_rates
-        rates = {"Gather": cpu.gather, "Resize": cpu.resize, "Reshape": chip.rates.load.reshaped}
+        rates = {
+            "Gather": gather_rate(_picked(row), cpu),
+            "Resize": cpu.copy,
+            "Reshape": chip.rates.load.reshaped,
+        }
         return chip.pace * rates.get(row.op, cpu.other) * math.prod(row.output) / 1000
-    return 0 if _moves_nothing(row) else chip.pace * chip.rates.microseconds(_load(row))
+    is_shared = row.op.startswith(("Conv", "Add")) and not _STAYS_ON_ONE_CORE.search(row.op)
+    time = 0 if _moves_nothing(row) else chip.pace * chip.rates.microseconds(_load(row))
+    return time / chip.shared_speed if is_shared else time
+
+
+def _picked(row: Row) -> int:
+    """The elements of one row of a Gather's table, or 1 if it does not pick whole rows."""
+    rest = row.inputs[0][1:] if row.inputs else ()
+    return math.prod(rest) if rest and row.output[-len(rest) :] == rest else 1
 
 
 def _moves_nothing(row: Row) -> bool:

@@ -1,7 +1,7 @@
 """Element-wise layers that can be fused or saved."""
 
 import pytest
-from engines import NARROW, RELUCTANT
+from engines import EAGER, NARROW, RELUCTANT
 from hypothesis import given
 from hypothesis import strategies as st
 from text_models import model
@@ -89,3 +89,26 @@ def test_a_scale_and_a_shift_that_stay_apart(body, reason):
     before = model("float[1,2,4,4] x", body, two=2.0, across=(4,), w=(2, 2, 1, 1))
     target = RELUCTANT if reason else NARROW
     assert_declines(activations.scale_and_shift_at_once, before, reason or None, target=target)
+
+
+@given(builders(), st.sampled_from(["Sigmoid", "Relu", "Tanh"]), st.booleans())
+def test_an_activation_moves_before_the_reshapes(net, op_type, turns):
+    y = net.op("Conv", net.input((1, 2, 4, 3)), net.weight(2, 2, 1, 1))
+    y = net.reshape(net.transpose(y, [0, 2, 3, 1]) if turns else y, (1, 12, 2))
+    before = net.finish(net.op(op_type, y))
+    after = assert_rewrites(activations.activate_before_moving, before, target=EAGER).model
+    assert op_types(after)[:2] == ["Conv", op_type]
+
+
+@pytest.mark.parametrize(
+    ("body", "reason"),
+    [
+        ("t = Conv(x, w) f = Flatten(t) y = Sigmoid(f)", "no faster"),
+        ("t = Conv(x, w) y1 = Flatten(t) y = Sigmoid(y1)", "also read"),
+        ("y1 = Conv(x, w) f = Flatten(y1) y = Sigmoid(f)", "also read"),
+        ("f = Flatten(x) y = Sigmoid(f)", None),
+    ],
+)
+def test_an_activation_that_stays_after_the_reshapes(body, reason):
+    before = model("float[1,2,4,4] x", body, w=(2, 2, 1, 1))
+    assert_declines(activations.activate_before_moving, before, reason, target=RELUCTANT)

@@ -62,6 +62,27 @@ def test_narrow_groups_are_joined(net, group, depth, filters):
     assert attribute(conv, "group") < group
 
 
+@given(builders(), st.integers(2, 4), st.sampled_from([None, 0, 2]), st.integers(0, 2))
+def test_a_separable_block_becomes_one_conv(net, channels, more, before):
+    x, filters = net.input((1, channels, 6, 5)), channels + (more or 0)
+    pads = [before, 1, 2 - before, 1]
+    y = net.op(
+        "Conv", x, net.weight(channels, 1, 3, 3), net.weight(channels), group=channels, pads=pads
+    )
+    y = net.op("Conv", y, net.weight(filters, channels, 1, 1), net.weight(filters))
+    if more is not None:
+        y = net.op("Add", net.op("Pad", x, [0] * 5 + [more, 0, 0]) if more else x, y)
+
+    after = assert_rewrites(branches.merge_separable, net.finish(y), target=EAGER).model
+    assert op_types(after) == ["Conv"]
+
+
+def test_a_shortcut_that_is_padded_in_front_stays():
+    body = "d = Conv<group=2, pads=[1,1,1,1]>(x, w) c = Conv(d, v) p = Pad(x, front) y = Add(c, p)"
+    before = model("float[1,2,4,4] x", body, w=(2, 1, 3, 3), v=(3, 2, 1, 1), front=[0, 1] + [0] * 6)
+    assert "Add" in op_types(assert_rewrites(branches.merge_separable, before, target=EAGER).model)
+
+
 ROW, COLUMN = "Conv<pads=[0,1,0,1]>(x, row)", "Conv<pads=[1,0,1,0]>(x, column)"
 DEPTHWISE = "Conv<group=64, pads=[1,1,1,1]>(x, box)"
 parallel, chain, widen = (
@@ -86,6 +107,10 @@ parallel, chain, widen = (
         (chain, f"a = {DEPTHWISE} y = Conv(a, w)", None),
         (chain, "a = Conv(x, down) y = Conv(a, up)", "more than double"),
         (chain, "a = Conv(x, wide) y = Conv(a, back)", "no faster"),
+        (branches.merge_separable, f"a = {DEPTHWISE} y = Conv(a, w)", "no faster"),
+        (branches.merge_separable, f"a = {DEPTHWISE} y = Conv(a, many)", "too many weights"),
+        (branches.merge_separable, f"y1 = {DEPTHWISE} y = Conv(y1, w)", None),
+        (branches.merge_separable, f"a = {DEPTHWISE} y = Conv(a, row)", None),
         (widen, f"y = {DEPTHWISE}", None),
         (widen, "y = Conv<group=2>(x, halves)", "no faster"),
     ],
@@ -94,5 +119,6 @@ def test_near_miss(rule, body, reason):
     square = {"w": (64, 64, 1, 1), "row": (64, 64, 1, 3), "column": (64, 64, 3, 1)}
     narrow = {"down": (4, 64, 1, 1), "up": (64, 4, 1, 1), "wide": (32, 64, 3, 3)}
     others = {"back": (64, 32, 1, 1), "box": (64, 1, 3, 3), "halves": (64, 32, 3, 3)}
+    others["many"] = (128, 64, 1, 1)
     before = model("float[1,64,8,8] x", body, gain=2.0, across=(8,), **square, **narrow, **others)
     assert_declines(rule, before, reason, target=RELUCTANT)

@@ -1,6 +1,7 @@
 """Pools, reductions and strided Slices."""
 
 import pytest
+from engines import EAGER, RELUCTANT
 from hypothesis import given
 from hypothesis import strategies as st
 from text_models import attribute, model
@@ -83,3 +84,29 @@ def test_near_miss(rule, body, reason):
     numbers = {"zero": [0], "one": [1], "two": [2], "eight": [8], "end": [99], "back": [-2]}
     before = model("float[1,4,9,9] x, int32[1,4,9,9] n", body, scale=0.5, **numbers)
     assert_declines(rule, before, reason)
+
+
+ALIGNED = 'y = Resize<mode="linear", coordinate_transformation_mode="{}">(x, , , sizes)'
+
+
+@given(st.integers(1, 3), st.integers(1, 3), st.integers(1, 3))
+def test_aligned_corners_are_doubled(rows, columns, doublings):
+    sizes = [1, 2, (rows << doublings) + 1, (columns << doublings) + 1]
+    source = f"float[1,2,{rows + 1},{columns + 1}] x"
+    before = model(source, ALIGNED.format("align_corners"), sizes=sizes)
+    after = assert_rewrites(pools.align_corners_by_doubling, before, target=EAGER).model
+    assert op_types(after) == ["ConvTranspose"] * doublings
+
+
+@pytest.mark.parametrize(
+    ("coordinates", "sizes", "reason"),
+    [
+        ("align_corners", [7, 7], "do not halve"),
+        ("align_corners", [5, 9], "do not halve"),
+        ("align_corners", [5, 5], "no faster"),
+        ("half_pixel", [5, 5], None),
+    ],
+)
+def test_a_resize_that_is_not_doubled(coordinates, sizes, reason):
+    before = model("float[1,2,3,3] x", ALIGNED.format(coordinates), sizes=[1, 2, *sizes])
+    assert_declines(pools.align_corners_by_doubling, before, reason, target=RELUCTANT)
