@@ -7,7 +7,6 @@ from pathlib import Path
 
 from rich.console import Console
 
-from ..report.data import PredictedTime
 from ..report.stored import Report
 from ..report.text import milliseconds
 from ..report.verdict import GOOD, LOST, UNKNOWN
@@ -27,7 +26,7 @@ def print_closing(report: Report, reports: Sequence[Path], console: Console) -> 
     written += [f"the bundle {report.bundle}"] if report.bundle else []
     say(console, f"  Wrote {', '.join(written)}")
     say(console, f"  Accuracy: {accuracy_of(report)}")
-    if time := final_time(report):
+    if time := report.final_time:
         estimate = f"{milliseconds(time.after)} in {time.precision.upper()}"
         say(console, f"  Time: {estimate}, as an estimate. No board has run it.")
     if advice := deciding.advice or _next_step(report):
@@ -39,12 +38,6 @@ def precision_of(report: Report) -> str:
     if report.compilation:
         return report.compilation.precision
     return "int8" if report.accuracy else ""
-
-
-def final_time(report: Report) -> PredictedTime | None:
-    """The estimate in the run's own precision, or else in the chip's first."""
-    times = (x for x in report.times if precision_of(report) in (x.precision, ""))
-    return next(times, None)
 
 
 def accuracy_of(report: Report) -> str:
@@ -75,7 +68,7 @@ def _next_step(report: Report) -> str:
 def cells_of(report: Report) -> list[str]:
     """The report under `HEADS`, but for the first."""
     assert report.verdict is not None
-    deciding, time = report.verdict.deciding, final_time(report)
+    deciding, time = report.verdict.deciding, report.final_time
     why = "" if deciding.outcome == GOOD else f": {deciding.summary}"
     return [
         report.target,

@@ -61,7 +61,7 @@ def _print_passes(report: Report, console: Console, is_verbose: bool) -> None:
     say(console, f"After:  {_outline(report.after)}")
     if is_verbose and (changes := _changes(report.before, report.after)):
         say(console, f"        {changes}", "dim")
-    if report.times:
+    if report.times and not (report.accuracy or report.compilation):  # Those have a later time.
         say(console, f"Estimated time: {'; '.join(map(_time, report.times))}.")
         say(console, f"        {time_error(report.times[0])}", "dim")
 

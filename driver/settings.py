@@ -92,7 +92,10 @@ def resolve(options: Options, plan: Plan, job: Job) -> Settings:
 
 def plan_in(precision: str, plan: Plan, options: Options, *, quantizes: bool) -> Plan:
     """The plan, with what the precision and npuopt's own quantiser need of the rewriting."""
-    plan, target = replace(plan, only_int8=precision == "int8"), plan.target
+    target = plan.target
+    if options.compile and options.compile.cores:
+        target = replace(target, engine=replace(target.engine, cores=options.compile.cores))
+    plan = replace(plan, target=target, only_int8=precision == "int8")
     if not quantizes or (chip := target.integers) is None:
         return plan
     opset = max(target.min_opset, _PER_CHANNEL_OPSET if chip.per_channel_weights else 0)

@@ -100,5 +100,6 @@ class Compilation(Record):
     advice: str = ""  # What to try next, if the toolchain ran and it is not `ok`.
     interface: Interface | None = None
     reference: str = "the original"  # What the simulator is compared with.
+    microseconds: float | None = None  # Estimated, for this very build with its conversions.
     declined: bool = False  # The caller turned the simulator off.
     losses: list[Loss] = field(default_factory=list)  # Of the simulator's own answers, if measured.

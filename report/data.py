@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from .accuracy import Accuracy
 from .compilation import Compilation
@@ -263,6 +263,21 @@ class RunRecord:
         usual = [Link(name, name == "npu") for name in ("pre", "npu", "post") if name in outlines]
         links = (self.host and self.host.order) or usual
         return [(link.name, link.on_npu, outlines[link.name]) for link in links]
+
+    @property
+    def final_time(self) -> PredictedTime | None:
+        """Of the last thing that the run made: the compiled layers, the INT8 model, or floats."""
+        built = [each.microseconds for each in self.compilations]
+        precision = (
+            self.compilation.precision if self.compilation else "int8" if self.accuracy else ""
+        )
+        time = next((each for each in self.times if precision in (each.precision, "")), None)
+        if built and all(built):
+            like = time or PredictedTime(precision, None, 0, 1, "")
+            return replace(like, before=None, after=sum(filter(None, built)))
+        if time and precision == "int8" and self.accuracy and self.accuracy.microseconds:
+            return replace(time, before=None, after=self.accuracy.microseconds)
+        return time
 
     @property
     def compilations(self) -> list[Compilation]:

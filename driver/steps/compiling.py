@@ -16,6 +16,7 @@ from ..yardstick import Yardstick
 from .part_build import PartBuild
 from .quantizing import Scaled
 from .simulating import Answers
+from .timing import advice_on_cores
 
 _MEASURED = (
     16,
@@ -59,7 +60,8 @@ def compile_parts(
                 " mean and std. Apply them yourself, before the first part."
             )
         )
-    return Compiled(builds, notes)
+    graphs = [part.model.graph for part in fitted.on_npu]
+    return Compiled(builds, notes + advice_on_cores(graphs, fitted.plan.target, asked.precision))
 
 
 def _built(

@@ -186,6 +186,7 @@ class PartBuild:
         if cost := build.estimate:
             result.estimate, result.unit = cost.total, cost.unit
             result.milliseconds, result.traffic_kb = cost.milliseconds, cost.traffic_kb
+            result.microseconds = cost.microseconds(self.target.engine)
             result.layers, result.cpu_layers = cost.layers, cost.cpu_layers
             if count := len(cost.dynamic_layers):
                 result.notes.append(

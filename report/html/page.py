@@ -73,6 +73,7 @@ def _header(report: RunRecord) -> Markup:
         tag("h1", headline),
         tag("p", detail),
     )
+    is_built = report.accuracy or report.compilation
     kept = sum(len(each.kept) for each in report.passes)
     cards = figures(
         ("Error of the whole", error, limits(check.tolerance, check.allowance, check.ties)),
@@ -84,7 +85,7 @@ def _header(report: RunRecord) -> Markup:
         ),
         ("Opset", str(after.opset), f"was {before.opset}"),
         ("Weights", after.weights, f"were {before.weights}"),
-        *map(_time, report.times),
+        *map(_time, filter(None, [report.final_time]) if is_built else report.times),
     )
     caveat = [tag("p.lead", "Times are estimates. ", time_error(x)) for x in report.times[:1]]
     warnings = [note for note in report.notes if isinstance(note, WarningNote)]

@@ -70,3 +70,14 @@ def test_a_cheap_tail_stays(split_host):
 
 def test_a_chip_with_no_cost_model_gets_no_time():
     assert npuopt.optimize(block("stem")[0], npuopt.Target(name="mine")).report.times == []
+
+
+@pytest.mark.vendor
+@pytest.mark.parametrize("chip", ["rk3588", "bm1684"])
+def test_the_final_time_is_that_of_the_compiled_layers(installed, tmp_path, chip):
+    build = npuopt.CompileOptions(simulate=False)
+    output = tmp_path / "m.onnx"
+    report = npuopt.optimize(block("stem")[0], installed(chip), output=output, compile=build).report
+
+    assert report.final_time.after == report.compilation.microseconds != report.times[-1].after
+    assert any("most frames" in note for note in report.notes) == (chip == "rk3588")
