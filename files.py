@@ -13,11 +13,19 @@ from pathlib import Path
 from .errors import InputError
 
 _scratch: set[str] = set()
+_published: set[tuple[int, int, int]] = set()
 
 
 def _cannot_write(path: Path, error: OSError) -> InputError:
     cause = error.strerror or str(error)
     return InputError(f"Cannot write {path}: {cause}. Make room there, or choose another path.")
+
+
+def cache_folder() -> Path:
+    """Where toolchains and the results of earlier runs are kept."""
+    if chosen := os.environ.get("NPUOPT_CACHE"):
+        return Path(chosen).expanduser().absolute()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "npuopt"
 
 
 def digest_of(file: Path) -> str:
@@ -56,6 +64,7 @@ def staging(path: Path) -> Iterator[Path]:
 
 def publish(staged: Path, path: Path) -> None:
     """Put a staged file or folder in place."""
+    _published.add(_identity(staged))
     if not (staged.is_dir() and path.is_dir()):
         staged.replace(path)
         return
@@ -66,6 +75,16 @@ def publish(staged: Path, path: Path) -> None:
     finally:
         if not path.exists():  # It failed or was interrupted between the two.
             shutil.move(old, path)
+
+
+def is_as_published(path: Path) -> bool:
+    """Whether this process put it there, and no other has replaced it since."""
+    return _identity(path) in _published
+
+
+def _identity(path: Path) -> tuple[int, int, int]:
+    stat = path.stat()
+    return stat.st_dev, stat.st_ino, stat.st_mtime_ns
 
 
 @contextmanager

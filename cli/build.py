@@ -11,10 +11,11 @@ from ..errors import InputError, NpuoptError
 from ..files import digest_of, require_writable
 from ..frontend.texts import parse_names
 from ..report.stored import Report
-from .call import Call, call_of, perform
+from .call import Call, call_of
 from .closing import HEADS, cells_of
 from .console import make_console, print_table, say
 from .flags import RECIPE_ROWS, file_name_of
+from .perform import perform
 from .recipe import ModelRecipe, read_recipe
 
 _WRITTEN = [row for row in RECIPE_ROWS if row.is_written]

@@ -1,8 +1,9 @@
-"""One model for one chip, from the parsed flags to the printed verdict."""
+"""One model for one chip, as the parsed flags ask for it."""
 
 from __future__ import annotations
 
 import argparse
+from copy import copy
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,8 +12,7 @@ from ..driver.options import CompileOptions, Options, QuantizeOptions
 from ..driver.rows import rows_of
 from ..errors import InputError
 from ..files import require_writable
-from ..frontend.sniff import identify
-from ..report.stored import Report, require_report_name
+from ..report.stored import require_report_name
 from .flags import RECIPE_ROWS, default_output, keywords
 
 
@@ -26,7 +26,9 @@ class Call:
     sizes: list[list[str]]
     reports: list[Path]
     options: dict[str, Any]  # The other keywords of `optimize`.
+    flags: dict[str, Any]  # The values of all that a recipe can hold, by the rows' names.
     is_verbose: bool
+    uses_cache: bool
 
     @property
     def bundle(self) -> Path | None:
@@ -36,6 +38,8 @@ class Call:
 
 def call_of(args: argparse.Namespace) -> Call:
     """Refuses what is wrong with the flags, before any slow import."""
+    args = copy(args)
+    args.compile = args.compile or args.bundle is not None
     options = _keywords(args)
     output = Path(args.output) if args.output else default_output(args, ".onnx")
     reports = [Path(name) for name in args.report or ()]
@@ -44,12 +48,20 @@ def call_of(args: argparse.Namespace) -> Call:
         if path.resolve() == output.resolve():
             raise InputError(f"{path} is both the output and a report. Give them two names.")
         require_writable(path, keep=_read_paths(args))
-    sizes = args.size or []
-    return Call(Path(args.model), args.target, output, sizes, reports, options, bool(args.verbose))
+    return Call(
+        Path(args.model),
+        args.target,
+        output,
+        args.size or [],
+        reports,
+        options,
+        keywords(args, RECIPE_ROWS),
+        is_verbose=bool(args.verbose),
+        uses_cache=args.cache is None,
+    )
 
 
 def _keywords(args: argparse.Namespace) -> dict[str, Any]:
-    args.compile = args.compile or args.bundle is not None
     options = keywords(args, rows_of(Options)) | {"command": args.command}
     build, accuracy = (keywords(args, rows_of(each)) for each in (CompileOptions, QuantizeOptions))
     if args.compile:
@@ -67,26 +79,3 @@ def _read_paths(args: argparse.Namespace) -> list[Path]:
         if row.is_path and not row.is_written and (value := getattr(args, row.name)):
             paths += value if row.many else [value]
     return list(map(Path, paths))
-
-
-def perform(call: Call) -> list[Report]:
-    """Build, save the reports and tell the user. There is a report for each size."""
-    identify(call.model)
-    from ..driver.pipeline import optimize
-    from ..driver.sizes import optimize_sizes, sized
-    from .console import make_console, watching
-    from .summary import print_run
-
-    with watching() as progress:
-        options: dict[str, Any] = call.options | {"output": call.output, "progress": progress}
-        if call.sizes:
-            results = optimize_sizes(call.model, call.target, call.sizes, **options)
-        else:
-            results = [optimize(call.model, call.target, **options)]
-    reports = [result.report for result in results]
-    for index, report in enumerate(reports):
-        paths = [sized(path, call.sizes[index]) if call.sizes else path for path in call.reports]
-        for path in paths:
-            report.save(path)
-        print_run(report, paths, make_console(), is_verbose=call.is_verbose)
-    return reports

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from rich.console import Console
 
+from ..report.accuracy import Accuracy
 from ..report.stored import Report
 from ..report.text import milliseconds
 from ..report.verdict import GOOD, LOST, UNKNOWN
@@ -42,14 +43,20 @@ def precision_of(report: Report) -> str:
 
 def accuracy_of(report: Report) -> str:
     """The worst that was measured of the last thing that the run made."""
-    if report.accuracy and report.accuracy.losses:
-        worst = report.accuracy.losses[0]
-        if worst.points is not None:
-            lost = f"{worst.points:.1f} \u00b1 {worst.margin:.1f} points"
-            return f"loses {lost} of {worst.measure} (limit {worst.limit:.3g})"
-    if not precision_of(report):
-        return "the same as the original" if report.check.verdict == "verified" else "not measured"
-    return "not measured"
+    done, measured = report.compilations, Accuracy()
+    if done and all(each.losses for each in done):
+        measured.take([loss for each in done for loss in each.losses])
+    elif report.accuracy:
+        measured = report.accuracy
+    elif done and all(each.checked for each in done):
+        return "the simulator agrees with onnxruntime"
+    elif not done and report.check.verdict == "verified":
+        return "the same as the original"
+    worst = next(iter(measured.losses), None)
+    if worst is None or worst.points is None:
+        return "not measured"
+    lost = f"{worst.points:.1f} \u00b1 {worst.margin:.1f} points"
+    return f"loses {lost} of {worst.measure} (limit {worst.limit:.3g})"
 
 
 def _next_step(report: Report) -> str:

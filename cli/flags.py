@@ -41,7 +41,11 @@ class CommandOptions:
         several_words=True,
     )
     compile: bool = option(
-        False, COMPILING, "", help="run the vendor's compiler, then its simulator"
+        False,
+        COMPILING,
+        "",
+        help="run the vendor's compiler, then its simulator",
+        after_quantizing=True,
     )
 
 
@@ -53,6 +57,9 @@ class CallOptions:
         None, CALL, "FILE.toml", help="save these flags, for `npuopt build`", is_written=True
     )
     verbose: bool = option(False, CALL, "", help="show what each pass did", short="-v")
+    cache: bool = option(
+        True, CALL, "", help="neither use nor keep earlier results", spelling="--no-cache"
+    )
 
 
 _CLASSES = (CommandOptions, Options, QuantizeOptions, CompileOptions, CallOptions)

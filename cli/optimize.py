@@ -7,7 +7,8 @@ from pathlib import Path
 
 from ..errors import InputError
 from ..files import atomic, require_writable
-from .call import call_of, perform
+from .call import call_of
+from .perform import perform
 
 
 def run(args: argparse.Namespace) -> int:

@@ -22,6 +22,7 @@ COMMANDS = {
     "reduce": "shrink a failure of the vendor's compiler to the nodes that cause it",
     "targets": "list the targets, or one target's limits with their sources",
     "passes": "list the passes and their rules",
+    "cache": "show or clear the results that are kept of earlier runs",
     "toolchain": "install or list the vendors' compilers",
 }
 
@@ -30,6 +31,7 @@ MAIN_ROWS = rows_named(
 )
 COMMAND_ROWS = {
     "check": rows_of(RewriteOptions),
+    "cache": [],
     "compare": rows_of(InputOptions),
     "reduce": [*rows_of(FitOptions), *rows_named("quantize", "min_cosine", "timeout")],
 }
@@ -120,6 +122,8 @@ def make_parser(command: str | None) -> argparse.ArgumentParser:
         from .toolchain import add_arguments
 
         add_arguments(parser)
+    elif command == "cache":
+        parser.add_argument("action", nargs="?", choices=["show", "clear"])
     elif command == "targets":
         parser.add_argument("name", nargs="?", metavar="NAME")
     add_flags(parser, COMMAND_ROWS.get(command, rows_named("plugins")))

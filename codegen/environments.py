@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..errors import ToolchainError
+from ..files import cache_folder
 from .backend import Backend
 
 _MARKER = "npuopt-ready.json"
@@ -87,9 +88,3 @@ class Environment:
         if python := self.locate():
             return python
         raise ToolchainError(f"{self.backend.title} is not installed. {self.how_to_get}")
-
-
-def cache_folder() -> Path:
-    if chosen := os.environ.get("NPUOPT_CACHE"):
-        return Path(chosen).expanduser().absolute()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "npuopt"

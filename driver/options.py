@@ -212,6 +212,7 @@ class CompileOptions(Checked):
         COMPILING,
         "SECONDS",
         help="for the compiler, and again for the simulator",
+        after_quantizing=True,
         read=float,
         within=_ANY_TIME,
         needs="compile",
@@ -221,11 +222,17 @@ class CompileOptions(Checked):
         COMPILING,
         "",
         help="compile without checking the result",
+        after_quantizing=True,
         spelling="--no-simulate",
         needs="compile",
     )
     keep_script: bool = option(
-        False, COMPILING, "", help="leave a folder that repeats the build", needs="compile"
+        False,
+        COMPILING,
+        "",
+        help="leave a folder that repeats the build",
+        after_quantizing=True,
+        needs="compile",
     )
     cores: int | None = option(
         None,
@@ -243,6 +250,7 @@ class CompileOptions(Checked):
         COMPILING,
         "NAME=VALUE",
         help="pass an option to the vendor's compiler",
+        after_quantizing=True,
         spelling="--vendor-option",
         many=True,
         read=_each(parse_vendor_option),

@@ -44,6 +44,7 @@ class Result:
     _parts: Sequence[Part]  # In order, and then any that stand for several of them.
     ranges: Ranges = field(default_factory=dict)  # By tensor, if the run quantised or dequantised.
     int8: onnx.ModelProto | None = None  # `model` with Q/DQ pairs, if the run quantised.
+    inputs: Sequence[Path] = ()  # The files that the run read.
 
     def _proto(self, name: str) -> onnx.ModelProto | None:
         return next((to_proto(part.model) for part in self._parts if part.name == name), None)
@@ -134,4 +135,5 @@ def _run(job: Job, asked: Settings, drafts: Drafts) -> Result:
     ranges = (
         made.table.ranges if made and not is_trained else collect_ranges(fitted.main.model.graph)
     )
-    return Result(report, [*fitted.parts, *fitted.spare], ranges, made.model if made else None)
+    parts = [*fitted.parts, *fitted.spare]
+    return Result(report, parts, ranges, made.model if made else None, job.inputs)

@@ -40,6 +40,7 @@ class OptionRow:
     short: str = ""  # A flag of one letter.
     several_words: bool = False  # The flag takes one word or more.
     is_written: bool = False  # It names a file or a folder that the run writes.
+    after_quantizing: bool = False  # The quantiser's result does not depend on it.
     runs_code: bool = False  # So a recipe may give it only with --allow-code.
 
     @property

@@ -73,19 +73,19 @@ def natural_order(path: Path) -> tuple[list[str | int], str]:
     return [int(piece) if index % 2 else piece for index, piece in enumerate(pieces)], path.name
 
 
-def _walk(folder: Path, entered: set[Path]) -> Iterator[Path]:
+def walk(folder: Path, entered: set[Path]) -> Iterator[Path]:
     """Every file below, and the folders that are not entered: hidden ones, and those seen."""
     entered.add(folder.resolve())
     for path in sorted(folder.iterdir(), key=natural_order):
         if path.is_dir() and _is_shown(path) and path.resolve() not in entered:
-            yield from _walk(path, entered)
+            yield from walk(path, entered)
         elif path.is_dir() or _is_shown(path):
             yield path
 
 
 def _in_folder(folder: Path, notes: list[str], has_text: bool = False) -> list[Path]:
     """Samples of one kind: arrays beside recordings or text were most likely made from them."""
-    paths = list(_walk(folder, set()))
+    paths = list(walk(folder, set()))
     kinds = (_PREPARED, recordings.SUFFIXES, {".txt"} if has_text else set())
     groups = ([x for x in paths if x.suffix.lower() in kind and not x.is_dir()] for kind in kinds)
     found = next(filter(None, groups), [])

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from .accuracy import Accuracy
 from .compilation import Compilation
@@ -283,6 +284,13 @@ class RunRecord:
     def compilations(self) -> list[Compilation]:
         """What --compile did with each of the NPU's parts."""
         return [self.compilation, *self.other_compilations] if self.compilation else []
+
+    @property
+    def published(self) -> list[Path]:
+        """Every file and folder that the run put in place. The ONNX file comes first."""
+        logs = [each.log for each in self.compilations if each.log]
+        bundle = [Path(self.bundle).resolve()] if self.bundle else []
+        return [*map(Path, (*self.files, *logs)), *bundle]
 
 
 def by_trouble(problems: Iterable[Problem]) -> list[list[Problem]]:

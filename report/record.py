@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 
@@ -14,6 +15,19 @@ class Record:
 
 class WarningNote(str):
     """A note of the higher level: the user should act on it. Any other note is plain text."""
+
+
+class TidyingNote(str):
+    """A note on files that were in a run's way, which says nothing of its result."""
+
+
+class _TidyingWarning(TidyingNote, WarningNote):
+    pass
+
+
+def tidying(notes: Iterable[str]) -> list[str]:
+    """The notes, marked as such."""
+    return [_TidyingWarning(x) if isinstance(x, WarningNote) else TidyingNote(x) for x in notes]
 
 
 def warning(text: str) -> WarningNote:

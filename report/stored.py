@@ -46,20 +46,26 @@ class Report(RunRecord):
     @classmethod
     def load(cls, path: str | Path) -> Report:
         """Read a JSON report of this or any earlier release."""
+        try:
+            return cls.from_json(Path(path).read_bytes(), str(path))
+        except OSError as error:
+            raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+
+    @classmethod
+    def from_json(cls, text: str | bytes, name: str = "The text") -> Report:
+        """The reverse of `to_json`. `name` is what an error calls the text."""
         import msgspec
 
         try:
-            data = json.loads(Path(path).read_bytes())
+            data = json.loads(text)
             if data["version"] > FORMAT_VERSION:
-                raise InputError(f"{path} was written by a newer npuopt. Upgrade to read it.")
+                raise InputError(f"{name} was written by a newer npuopt. Upgrade to read it.")
             report = msgspec.convert(data, cls)
             if data["version"] == 1:  # It tells a note's level by its first word.
                 data["warnings"] = [note for note in report.notes if note.startswith("Warning")]
             report.notes = [WarningNote(x) if x in data["warnings"] else x for x in report.notes]
-        except OSError as error:
-            raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
         except (ValueError, LookupError, TypeError, msgspec.ValidationError):
-            raise InputError(f"{path} is not a report. Write one with --report.") from None
+            raise InputError(f"{name} is not a report. Write one with --report.") from None
         return report
 
 

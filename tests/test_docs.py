@@ -82,8 +82,9 @@ def test_the_command_line_page(follow):
     assert follow("command-line.md")[0] == [0, 0, 1, 0, 0, 0]
 
 
-def test_the_recipes_page(follow):
-    assert follow("recipes.md")[0] == [0, 0, 0, 0]
+def test_the_recipes_page(follow, monkeypatch):
+    monkeypatch.setenv("NPUOPT_CACHE", "cache")
+    assert follow("recipes.md")[0] == [0] * 6
     assert Path("yolo.rk3588.html").is_file()
 
 

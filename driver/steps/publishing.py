@@ -6,7 +6,7 @@ import filecmp
 import glob
 import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,15 +14,18 @@ from pathlib import Path
 import onnx
 from google.protobuf.message import DecodeError
 
-from ...codegen.earlier import publish_folder
+from ...codegen import Backend
+from ...codegen.bundle.folder import require_room
+from ...codegen.earlier import publish_folder, require_replaceable
 from ...files import publish, require_writable, staging
 from ...quantize.ranges import is_untouched
-from ...report.record import warning
+from ...report.record import tidying, warning
 from ...report.stored import Report
-from ...targets import BACKENDS
+from ...targets import BACKENDS, get_backend, get_target
 from ..fitted import Fitted
 from ..host.split import PART_MARK
 from ..job import Job
+from ..options import PathLike
 from ..settings import Settings
 from .compiling import Compiled
 from .quantizing import Scaled
@@ -58,28 +61,57 @@ def publish_drafts(
     shown = [*fitted.files, *scaled.files, *compiled.files]
     for draft in (*fitted.files, *scaled.files):
         require_writable(output.with_name(draft.name), keep=job.inputs)
-    earlier = _earlier_results(job, fitted, output)
+    models = [part.path(output) for part in fitted.parts]
+    earlier = _earlier_results(models, job.inputs, fitted.plan.backends)
     if spared := _spared(earlier, compiled, report):
         folder = output.with_suffix(_FAILED)
         notes = _publish_apart([*shown, *compiled.logs], folder, report)
         notes.append(_kept(spared, folder))
     else:
-        folder, (shown, notes) = output.parent, _spare_edits(shown, output, asked)
-        notes += _publish_beside([*shown, *compiled.logs], job, fitted, output, earlier)
+        folder, (shown, notes) = output.parent, _spare_edits(shown, output, asked.accuracy.ranges)
+        notes += _publish_beside([*shown, *compiled.logs], output, job.inputs, earlier)
     if asked.build and asked.bundle and drafts.bundle and drafts.bundle.exists():
         place, more = publish_bundle(drafts.bundle, asked.bundle, failed=bool(report.exit_code))
         notes += more
         report = replace(report, bundle=str(asked.build.bundle) if place == asked.bundle else None)
     files = [str(folder / draft.name) for draft in shown]
-    return replace(report, files=files, notes=[*report.notes, *notes])
+    return replace(report, files=files, notes=[*report.notes, *tidying(notes)])
+
+
+def publish_again(
+    reports: Sequence[Report],
+    drafts: Mapping[Path, Path],
+    inputs: list[Path],
+    ranges: PathLike | None,
+) -> None:
+    """Publish copies of a good run's files as it did, and add the notes to its reports.
+
+    `drafts` has the copy for each place.
+    """
+    bundles = [Path(report.bundle).resolve() for report in reports if report.bundle]
+    for place, draft in drafts.items():
+        if place in bundles:
+            require_room(place, get_backend(get_target(reports[0].target).toolchain), inputs)
+        elif draft.is_dir():
+            require_replaceable(place)
+        else:
+            require_writable(place, keep=inputs)
+    for report in reports:
+        output, *others = (place for place in report.published if place not in bundles)
+        models = [output, *(place for place in others if place.suffix == ".onnx")]
+        earlier = _earlier_results(models, inputs, ())
+        shown, notes = _spare_edits([drafts[x] for x in (output, *others)], output, ranges)
+        report.notes += [*notes, *_publish_beside(shown, output, inputs, earlier)]
+    for bundle in bundles:
+        reports[-1].notes += publish_bundle(drafts[bundle], bundle, failed=False)[1]
 
 
 def publish_bundle(draft: Path, folder: Path, *, failed: bool) -> tuple[Path, list[str]]:
     """Put a bundle in place, or beside an earlier one if it failed. Returns where, and notes."""
     if not (failed and folder.is_dir() and any(folder.iterdir())):
-        return folder, publish_folder(draft, folder)
+        return folder, tidying(publish_folder(draft, folder))
     beside = folder.with_name(folder.name + _FAILED)
-    return beside, [*publish_folder(draft, beside), _kept([folder], beside)]
+    return beside, tidying([*publish_folder(draft, beside), _kept([folder], beside)])
 
 
 def _kept(earlier: Sequence[Path], place: Path) -> str:
@@ -87,13 +119,15 @@ def _kept(earlier: Sequence[Path], place: Path) -> str:
     return warning(f"this run failed, so it leaves {names} as before, and writes to {place}.")
 
 
-def _earlier_results(job: Job, fitted: Fitted, output: Path) -> list[Path]:
+def _earlier_results(
+    models: Sequence[Path], inputs: Sequence[Path], added: Sequence[Backend]
+) -> list[Path]:
     """What earlier runs made of the ONNX file and its parts, for any chip."""
-    backends = (*BACKENDS, *fitted.plan.backends)
+    backends = (*BACKENDS, *added)
     suffixes = (end for each in backends for end in (each.suffix, *each.chip_suffixes.values()))
     ends = sorted({_INT8, _RANGES, _BUILD, *suffixes})
-    paths = [part.path(output).with_suffix(end) for part in fitted.parts for end in ends]
-    return [path for path in paths if path.exists() and path not in job.inputs]
+    paths = [model.with_suffix(end) for model in models for end in ends]
+    return [path for path in paths if path.exists() and path not in inputs]
 
 
 def _spared(earlier: Sequence[Path], compiled: Compiled, report: Report) -> list[Path]:
@@ -127,10 +161,10 @@ def _publish_apart(drafts: Sequence[Path], folder: Path, report: Report) -> list
 
 
 def _spare_edits(
-    drafts: Sequence[Path], output: Path, asked: Settings
+    drafts: Sequence[Path], output: Path, given: PathLike | None
 ) -> tuple[list[Path], list[str]]:
     """Keep a range table that the user has changed. Returns the drafts to publish, and notes."""
-    table, given = output.with_suffix(_RANGES), asked.accuracy.ranges
+    table = output.with_suffix(_RANGES)
     others = [draft for draft in drafts if draft.name != table.name]
     if len(others) == len(drafts) or not table.exists() or is_untouched(table):
         return list(drafts), []
@@ -144,12 +178,12 @@ def _spare_edits(
 
 
 def _publish_beside(
-    drafts: Sequence[Path], job: Job, fitted: Fitted, output: Path, earlier: Sequence[Path]
+    drafts: Sequence[Path], output: Path, inputs: Sequence[Path], earlier: Sequence[Path]
 ) -> list[str]:
     """The model goes last, so that one that exists has all of its files."""
     fresh = [output.with_name(draft.name) for draft in drafts]
-    notes = remove_stale_parts(output, [*fresh, *job.inputs])
-    if not (output.is_file() and filecmp.cmp(output, fitted.draft_of(fitted.main), shallow=False)):
+    notes = remove_stale_parts(output, [*fresh, *inputs])
+    if not (output.is_file() and filecmp.cmp(output, drafts[fresh.index(output)], shallow=False)):
         notes += [
             warning(f"{path} is from an earlier run, and was not made from the new {output.name}.")
             for path in earlier

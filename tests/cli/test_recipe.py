@@ -43,12 +43,14 @@ def test_a_saved_recipe_repeats_the_run_in_a_moved_project(cli, monkeypatch):
     flags = "--quantize int8 --data project/x.npy --mean -0.5 --std 2 -o project/out.onnx"
     code, _ = cli(f"project/m.onnx -t rk3588 {flags} --save-recipe project/recipes/r.toml")
     first = Path("project/out.int8.onnx").read_bytes()
-    for file in Path("project").glob("out.*"):
+    written = sorted(Path("project").glob("out.*"))
+    for file in written:
         file.unlink()
     monkeypatch.chdir(Path("project").rename("moved") / "recipes")
 
     assert cli("build r.toml")[0] == code
     assert Path("../out.int8.onnx").read_bytes() == first
+    assert [x.name for x in sorted(Path("..").glob("out.*"))] == [x.name for x in written]
 
 
 @pytest.mark.parametrize("row", RECIPE_ROWS, ids=lambda row: row.flag)

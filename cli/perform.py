@@ -1,0 +1,53 @@
+"""From a call to its files and its printed verdict."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ..frontend.sniff import identify
+from ..report.stored import Report
+from .call import Call
+from .console import make_console, say, watching
+from .earlier_runs import EarlierRuns
+from .summary import print_run
+
+
+def perform(call: Call) -> list[Report]:
+    """Build, save the reports and tell the user. There is a report for each size."""
+    identify(call.model)
+    earlier, console = EarlierRuns.of(call), make_console()
+    if earlier and (repeated := earlier.repeat()):
+        reports = repeated
+        say(console, "Nothing has changed, so this is from the cache. --no-cache builds it again.")
+    else:
+        reports = _build(call, earlier)
+    for index, report in enumerate(reports):
+        paths = _sized(call.reports, call.sizes[index]) if call.sizes else call.reports
+        for path in paths:
+            report.save(path)
+        print_run(report, paths, console, is_verbose=call.is_verbose)
+    return reports
+
+
+def _build(call: Call, earlier: EarlierRuns | None) -> list[Report]:
+    from ..driver.pipeline import optimize
+    from ..driver.sizes import optimize_sizes
+
+    with watching() as progress:
+        options: dict[str, Any] = call.options | {"output": call.output, "progress": progress}
+        if call.sizes:
+            results = optimize_sizes(call.model, call.target, call.sizes, **options)
+        else:
+            results = [optimize(call.model, call.target, **options)]
+    reports = [result.report for result in results]
+    if earlier:
+        earlier.keep(reports, (path for result in results for path in result.inputs))
+    return reports
+
+
+def _sized(paths: Sequence[Path], shapes: Sequence[str]) -> list[Path]:
+    from ..driver.sizes import sized
+
+    return [sized(path, shapes) for path in paths]
