@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -81,20 +82,35 @@ def _prototypes(tables: Sequence[Table], width: int | None = None) -> Table | No
 
 
 def _is_ranked(clues: Clues, table: Table) -> bool:
-    return clues.asked or clues.ends_in(table.name, "NonMaxSuppression", "TopK", "Loop")
+    flags = clues.literal("args")
+    is_told = clues.literal("end2end") is True or (isinstance(flags, dict) and flags.get("nms"))
+    chooses = clues.ends_in(table.name, "NonMaxSuppression", "TopK", "Loop")
+    return bool(clues.asked or is_told or chooses)
+
+
+def _listed_coding(
+    box: Table, scores: Table, picture: Picture
+) -> tuple[str, Sequence[float]] | None:
+    """The rows that only fill a list may hold anything."""
+    is_object = scores.values[:, 0] > 0.25
+    if not is_object.any():
+        return _coding(box, picture) or ("corners", (1, 1))
+    return _coding(replace(box, values=box.values[is_object]), picture)
 
 
 def _listed(clues: Clues, picture: Picture, tables: Sequence[Table]) -> Iterator[Layout]:
     """A row for each object, as NMS or a choice of the best leaves them. Rows of zeros pad it."""
     for table in (x for x in tables if x.width >= 6 and not x.stride):
         orders = [(table[:4], table[4:5], table[5:6], table[6:])]
-        if table.width == 7 and table[:1].is_whole and table.values.any():
+        if table.width == 7 and table.values.any() and table[:1].values.max() <= 0:
             # These begin with the picture's number: YOLOv7's, and OpenVINO's.
             orders = [(table[1:5], table[6:], table[5:6], table[:0])]
             orders.append((table[3:], table[2:3], table[1:2], table[:0]))
         for box, scores, classes, rest in orders:
-            has_classes = _is_ranked(clues, table) or len(np.unique(classes.values)) > 1
-            coding = _coding(box, picture)
+            has_classes = _is_ranked(clues, table) or (
+                len(np.unique(classes.values)) > 1 and _coding(box, picture)
+            )
+            coding = _listed_coding(box, scores, picture)
             if not (has_classes and classes.is_whole and scores.is_fraction and coding):
                 continue
             heads, more = _heads(clues, rest, tables)
@@ -115,7 +131,7 @@ def _listed_apart(clues: Clues, picture: Picture, tables: Sequence[Table]) -> It
         classes = next((x for x in columns if x.is_whole), None)
         others = [table[4:]] if table.width == 5 else [x for x in columns if x is not classes]
         scores = next((x for x in others if x.is_fraction), None)
-        if classes and scores and (coding := _coding(table[:4], picture)):
+        if classes and scores and (coding := _listed_coding(table[:4], scores, picture)):
             rows = level(coding[1], None, {"box": table[:4], "scores": scores, "class": classes})
             yield Layout(describe(clues, coding[0], [rows], iou=None), "its lists of boxes")
             return

@@ -86,14 +86,14 @@ def tables_of(clues: Clues) -> Iterator[Table]:
         if arrays[0].dtype.kind not in "fiu" or not all(np.isfinite(x).all() for x in arrays):
             continue
         shape = max(shapes, key=math.prod)
-        is_open = len(shapes) > 1 or not math.prod(shape) or _has_open_rows(clues, name)
+        is_open = len(shapes) > 1 or not math.prod(shape) or name in clues.open_outputs
         sizes = [size for size in shape if size != 1]
         stride, channels_last = (None, False) if is_open else _stride_of_map(clues, shape)
         if stride:
             width = shape[-1] if channels_last else shape[1]
         elif is_open:
             width, channels_last = shape[-1] if len(shape) > 1 and 0 < shape[-1] < 64 else 1, True
-            width = width if all(x.shape[-1] == width for x in arrays) else 1
+            width = width if all(x.shape[-1:] == (width,) for x in arrays) else 1
         elif len(sizes) == 2 and (len(shape) < 4 or sizes[1] < 8):
             # A detector has more anchors than numbers for each, but a list may be short.
             is_level = len(clues.free) >= 4 and stride_of(clues.picture, sizes[0]) is not None
@@ -109,12 +109,6 @@ def tables_of(clues: Clues) -> Iterator[Table]:
             field(name, width, row=width) if channels_last else field(name, width, 1, count or 0)
         )
         yield Table(place, count, np.concatenate(rows).astype(np.float32), stride)
-
-
-def _has_open_rows(clues: Clues, name: str) -> bool:
-    (value,) = {value for value in clues.model.graph.outputs if value.name == name}
-    is_fixed = value.shape is not None and value.shape.is_static()
-    return not is_fixed and clues.ends_in(name, "NonMaxSuppression")
 
 
 def _stride_of_map(clues: Clues, shape: Sequence[int]) -> tuple[int | None, bool]:

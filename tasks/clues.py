@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from ..irgraph.kinds import WEIGHTED
+from ..irgraph.kinds import DATA_DEPENDENT, WEIGHTED
 from ..irgraph.query import Array, static_shape
 
 Outputs = Mapping[str, Array]  # Of one sample, by name. It may hold the sample's inputs too.
@@ -36,10 +36,18 @@ class Clues:
         for name in list(self.free):
             arrays = [sample[name] for sample in self.samples]
             is_regular = len({x.shape for x in arrays}) == 1 and arrays[0].size
-            if is_regular and arrays[0].dtype.kind in kinds:
+            if is_regular and name not in self.open_outputs and arrays[0].dtype.kind in kinds:
                 stack = np.stack(arrays)
                 if np.isfinite(stack).all():
                     yield name, stack
+
+    @cached_property
+    def open_outputs(self) -> list[str]:
+        """Those whose size may depend on what is found."""
+        graph = self.model.graph
+        if not any(node.op_type in DATA_DEPENDENT - {"If"} for node in graph):
+            return []
+        return [str(value.name) for value in graph.outputs if static_shape(value) is None]
 
     def ends_in(self, output: str, *op_types: str) -> bool:
         """Whether one of these is among the last trained layers, or comes after them."""

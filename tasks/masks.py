@@ -77,7 +77,9 @@ class Masks(Task):
                 continue
             is_fine = rows * _COARSEST >= picture[1] and channels <= _MOST_CLASSES
             by = ASKED if clues.asked else _evidence(clues, name, maps) if is_fine else None
-            if by is None:
+            # Without the evidence, a map of signed scores still has a likeliest meaning.
+            may_be = is_fine and channels > 3 and clues.ends_in(name, "Resize", "Upsample")
+            if by is None and not (may_be and clues.made_up and maps.min() < 0):
                 continue
             is_chance = is_fraction(maps) if channels == 1 else sums_to_one(maps, 1)
             activation = "sigmoid" if channels == 1 else "softmax"

@@ -10,7 +10,6 @@ import numpy as np
 import onnx_ir as ir
 
 from ..errors import InputError, unknown_name
-from ..irgraph.kinds import DATA_DEPENDENT
 from .base import Task
 from .boxes import Boxes
 from .classes import Classes
@@ -76,7 +75,7 @@ def recognise(
     with np.errstate(all="ignore"):
         found = list(_find(clues, wanted, plugins))
         for task in (*found, *general.values()):
-            task.open_outputs = [x for x in task.outputs if clues.ends_in(x, *DATA_DEPENDENT)]
+            task.open_outputs = clues.open_outputs
         tasks = Tasks(found, general, batch, made_up)
         for sample in itertools.chain(looked_at, stream):
             tasks.see(sample)

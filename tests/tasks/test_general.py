@@ -2,9 +2,12 @@
 
 import numpy as np
 import pytest
-from task_models import kinds, losses, noisy, normal, tasks_of, verdicts
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from task_models import kinds, losses, noisy, normal, shipped, sigmoid, softmax, tasks_of, verdicts
 
-from npuopt.tasks import Limits
+from npuopt import InputError
+from npuopt.tasks import NAMES, Limits
 
 
 def general(reference, ending="Conv", **settings):
@@ -125,3 +128,43 @@ def test_a_guess_only_tightens():
     assert kinds(guessed := tasks_of(reference, "Gemm")) == ["classes", "signal"]
     assert [x.verdict for x in losses(guessed, reference, other)] == ["good", "lost"]
     assert verdicts(tasks_of(reference, "Gemm", "classes"), reference, other) == {"good"}
+
+
+@settings(max_examples=100, deadline=None, derandomize=True)
+@given(
+    st.lists(
+        st.tuples(
+            st.sampled_from(["y", "logits", "hidden", "mask", "points", "features"]),
+            st.lists(st.sampled_from([0, 1, 1, 1, 2, 4, 6, 7, 8, 16, 64, 84]), max_size=3),
+            st.sampled_from(["f", "f", "f", "e", "d", "i", "?"]),
+        ),
+        min_size=1,
+        max_size=3,
+        unique_by=lambda output: output[0],
+    ),
+    st.sampled_from([(), (1,)]),
+    st.sampled_from(["Gemm", "Conv Sigmoid Concat", "Conv Softmax", "NonMaxSuppression Gather"]),
+    st.sampled_from([1, 2, 9]),
+    st.booleans(),
+    st.sampled_from([None, None, *NAMES]),
+)
+def test_any_outputs_are_all_judged(outputs, batch, ending, count, made_up, wanted):
+    def value(seed, shape, dtype):
+        x = 3 * normal(seed, *batch, *shape)
+        x = sigmoid(x - 6) if "Sigmoid" in ending else x
+        return np.asarray(softmax(x) if "Softmax" in ending and x.ndim and x.size else x).astype(
+            dtype
+        )
+
+    reference = [{name: value(seed, *rest) for name, *rest in outputs} for seed in range(count)]
+    try:
+        tasks = tasks_of(reference, ending, wanted, made_up)
+    except InputError:
+        assert wanted
+        return
+    found = losses(tasks, reference, reference, calibrated=not made_up)
+
+    assert {name for loss in found for name in loss.outputs} == set(reference[0])
+    assert not any(loss.points for loss in found)
+    assert tasks.divergence(reference[0], reference[0]) == pytest.approx(0, abs=1e-6)
+    shipped(tasks, reference[0])
