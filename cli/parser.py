@@ -20,6 +20,7 @@ COMMANDS = {
     "check": "list what a target would refuse or run on its CPU; writes nothing",
     "compare": "say whether two models compute the same, and where they part",
     "reduce": "shrink a failure of the vendor's compiler to the nodes that cause it",
+    "benchmark": "show what a bundle measured on a board, beside the estimate",
     "targets": "list the targets, or one target's limits with their sources",
     "passes": "list the passes and their rules",
     "cache": "show or clear the results that are kept of earlier runs",
@@ -124,6 +125,8 @@ def make_parser(command: str | None) -> argparse.ArgumentParser:
         add_arguments(parser)
     elif command == "cache":
         parser.add_argument("action", nargs="?", choices=["show", "clear"])
+    elif command == "benchmark":
+        parser.add_argument("files", nargs="+", metavar="FILE.json")
     elif command == "targets":
         parser.add_argument("name", nargs="?", metavar="NAME")
     add_flags(parser, COMMAND_ROWS.get(command, rows_named("plugins")))

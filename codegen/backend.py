@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple
 import onnx_ir as ir
 
 from ..report.compilation import Interface
+from ..rewrite.target import Target
 from .estimate import Estimate
 from .names import Origins
 from .staging import Staged
@@ -26,6 +27,22 @@ class LoggedError(NamedTuple):
 
     what: str
     where: str = ""
+
+
+class CRuntime(NamedTuple):
+    """What a bundle's C runner needs for one chip."""
+
+    files: Sequence[Path]  # They define `npu_vendor`, as bundle/c/runtime.h describes it.
+    library: str  # The vendor's, which is loaded on the board.
+
+
+class LayerTime(NamedTuple):
+    """What one layer took on a board."""
+
+    name: str
+    op: str
+    place: str  # Such as NPU or CPU.
+    microseconds: float
 
 
 class CannotCombine(Exception):
@@ -65,6 +82,14 @@ class Backend(Toolchain, ABC):
         Returns a new build folder, if the file comes from one. Raises CannotCombine.
         """
         raise CannotCombine(f"{self.title} cannot put several in one")
+
+    def c_runtime(self, target: Target) -> CRuntime | None:
+        """None if its bundles have no C runner."""
+        return None
+
+    def read_layer_times(self, table: str) -> list[LayerTime]:
+        """From the table that its runtime prints, which a bundle's benchmark saves."""
+        return []
 
     def read_crash(self, log: str) -> LoggedError | None:
         """Why a build failed, where the vendor has a way of its own to say so."""

@@ -37,6 +37,8 @@ class Build:
     not_simulated: str | None = None  # Why some feeds have no outputs, though nothing failed.
     notes: tuple[str, ...] = ()
     interface: Interface | None = None
+    probed: dict[str, Array] | None = None  # The simulator's outputs for the request's probe.
+    calibrated: bytes | None = None  # What the toolchain made of the samples, for a bundle.
 
     @property
     def ok(self) -> bool:
@@ -131,6 +133,8 @@ class Compiler:
         if status or (backend.refusal and backend.refusal in simulating):
             failure = describe(explain(simulating, status, backend), "simulate", names)
             return _failed(build, replace(failure, cause=f"in the simulator, {failure.cause}"))
+        if backend.calibration_file and (folder / backend.calibration_file).is_file():
+            build = replace(build, calibrated=(folder / backend.calibration_file).read_bytes())
         return _with_outputs(build, folder, staged, ending)
 
 
@@ -157,8 +161,10 @@ def _unloadable(estimate: Estimate | None, target: Target) -> Failure | None:
 
 def _with_outputs(build: Build, folder: Path, staged: Staged, ending: Ending) -> Build:
     outputs, request = [], staged.request
-    for number, sample in enumerate(request.feeds):
+    for number, sample in enumerate(request.simulated):
         path = folder / "test" / f"{number}-simulated.npz"
+        if not path.exists() and number == len(request.feeds):
+            break
         if not path.exists():
             why = "this release of the toolkit has no simulator, or it did not start"
             if ending.status is None:
@@ -171,4 +177,5 @@ def _with_outputs(build: Build, folder: Path, staged: Staged, ending: Ending) ->
             cause = f"the compiled model has {len(arrays)} outputs, not {len(staged.outputs)}"
             return _failed(build, Failure(cause, "simulate: wrong number of outputs"))
         outputs.append(staged.results(arrays, sample))
-    return replace(build, outputs=tuple(outputs))
+    count = len(request.feeds)
+    return replace(build, outputs=tuple(outputs[:count]), probed=next(iter(outputs[count:]), None))

@@ -7,6 +7,7 @@ import shutil
 from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
+from typing import Any, TypeVar
 
 import numpy as np
 import onnx
@@ -28,6 +29,7 @@ from .request import (
 from .staging import Staged, stage
 
 ModelSource = Path | str | onnx.ModelProto
+Proto = TypeVar("Proto", bound=Any)
 
 _FORMAT_VERSION = 1
 
@@ -64,6 +66,20 @@ def _load(source: ModelSource) -> ir.Model:
     return model
 
 
+def without_remarks(message: Proto) -> Proto:
+    """Clear the documentation and metadata at every depth. Exporters leave source paths there."""
+    for field in message.DESCRIPTOR.fields:
+        if field.name in ("doc_string", "metadata_props"):
+            message.ClearField(field.name)
+        elif field.message_type:
+            value = getattr(message, field.name)
+            if hasattr(value, "DESCRIPTOR"):
+                value = [value] if message.HasField(field.name) else []
+            for inner in value:
+                without_remarks(inner)
+    return message
+
+
 def fill(
     source: ModelSource, folder: Path, target: Target, request: Request, backend: Backend
 ) -> Staged:
@@ -91,7 +107,7 @@ def fill(
         "inputs": [value.name for value in model.graph.inputs],
         "outputs": [value.name for value in model.graph.outputs],
         "calibration_samples": len(staged.calibration),
-        "test_samples": len(request.feeds),
+        "test_samples": len(request.simulated),
         "artifact": "model" + backend.suffix_for(target),
         "cores": request.cores,
         "integer_io": request.integer_io,
@@ -100,7 +116,7 @@ def fill(
     }
     large = weight_bytes(model.graph) > INLINE_LIMIT
     onnx.save(
-        to_proto_as_read(model),
+        without_remarks(to_proto_as_read(model)),
         folder / "model.onnx",
         save_as_external_data=large,
         location="model.data",
@@ -128,7 +144,7 @@ def write_dataset(
 
 
 def _write_tests(folder: Path, staged: Staged, request: Request) -> None:
-    for number, sample in enumerate(request.feeds):
+    for number, sample in enumerate(request.simulated):
         (folder / "test").mkdir(exist_ok=True)
         for index, array in enumerate(staged.feed(sample)):
             np.save(folder / "test" / f"{number}-input-{index}.npy", array)

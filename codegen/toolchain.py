@@ -30,6 +30,8 @@ class Toolchain:
     chip_suffixes: Mapping[str, str] = {}  # For the chips whose compiled file has another suffix.
     own_options: Mapping[str, str] = {}  # The vendor's that npuopt sets, each with our flag for it.
     known_errors: tuple[KnownError, ...] = ()  # Those that no limit's row has.
+    # The ranges that a build leaves. Copied to kept.NAME, they stand for the samples in the next.
+    calibration_file = ""
     refusal = ""  # What its simulator logs when the runtime would not load the file.
 
     @property

@@ -87,7 +87,14 @@ class InputOptions(Checked):
     )
     channel_order: str = option("rgb", INPUTS, "rgb|bgr", help="what the model takes")
     resize: str | None = option(
-        None, INPUTS, "HOW", help="for images: stretch (the default), letterbox or crop"
+        None, INPUTS, "HOW", help="for images: stretch (the default), letterbox, pad or crop"
+    )
+    interpolation: str | None = option(
+        None, INPUTS, "WHOSE", help="opencv (with padding), pillow (without) or pillow-bicubic"
+    )
+    pad_value: int | None = option(None, INPUTS, "BYTE", help="of the padding: 114", read=int)
+    crop_from: int | None = option(
+        None, INPUTS, "PIXELS", help="the shorter side before the crop, such as 256", read=int
     )
     tokenizer: PathLike | None = option(
         None, STREAMS, "FILE", help="the model's tokenizer.json, for lines of text", needs="data"
@@ -263,6 +270,9 @@ class CompileOptions(Checked):
         "DIR",
         help="compile, and write a folder that runs it on the board",
         is_written=True,
+    )
+    class_names: PathLike | None = option(
+        None, COMPILING, "FILE", help="for a bundle's answers: a name a line", needs="bundle"
     )
 
 

@@ -31,6 +31,7 @@ from .steps.overflow import fit_into_fp16
 from .steps.publishing import Drafts, drafts_for, publish_drafts, remove_stale_parts
 from .steps.quantizing import Scaled, quantize_parts
 from .steps.saving import save_and_compare, save_parts
+from .steps.shipped_answers import shipped_decoders
 from .steps.tuning import tune
 from .verdict import judge
 from .yardstick import yardstick
@@ -120,13 +121,14 @@ def _run(job: Job, asked: Settings, drafts: Drafts) -> Result:
     fitted = save_and_compare(job, fit_into_fp16(job, fitted), drafts.model)
     is_changed = fitted.report.legal and (asked.quantizes or asked.build)
     stick = yardstick(job, fitted, asked) if is_changed else None
+    decoders = shipped_decoders(job, stick.tasks, asked) if stick else []
     scaled = quantize_parts(job, fitted, stick, asked) if asked.quantizes else Scaled()
     accuracy = measure_accuracy(job, fitted, scaled, asked)
     compiled = compile_parts(job, fitted, stick, scaled, asked) if asked.build else Compiled()
     report = judge(fitted, scaled, accuracy, compiled)
     report = replace(report, notes=[*report.notes, *(stick.notes if stick else ())])
     if drafts.bundle:
-        notes = write_bundle(job, fitted, compiled, asked, drafts.bundle)
+        notes = write_bundle(job, fitted, compiled, asked, drafts.bundle, decoders)
         report = replace(report, notes=[*report.notes, *notes])
     if asked.output:
         report = publish_drafts(job, asked, drafts, (fitted, scaled, compiled), report)

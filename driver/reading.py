@@ -43,7 +43,13 @@ def shapes_of(given: Mapping[str, Sequence[int]] | Sequence[Any]) -> GivenShapes
 
 def preparation_of(options: InputOptions) -> Preparation:
     """How pictures become inputs."""
-    return Preparation(options.channel_order.lower(), (options.resize or "stretch").lower())
+    return Preparation(
+        options.channel_order.lower(),
+        (options.resize or "stretch").lower(),
+        options.interpolation and options.interpolation.lower(),
+        options.pad_value,
+        options.crop_from,
+    )
 
 
 def media_of(options: InputOptions) -> Media:

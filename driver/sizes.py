@@ -91,9 +91,8 @@ def _join(
     manifests = [json.loads((single / "manifest.json").read_bytes()) for single in singles]
     manifest = manifests[0] | {"sizes": [each["sizes"][0] for each in manifests]}
     with staging(folder) as drafts:
-        (draft := drafts / folder.name).mkdir()
-        shutil.copyfile(singles[0] / "run.py", draft / "run.py")
-        for single, size in zip(singles, manifest["sizes"]):
+        draft = Path(shutil.move(singles[0], drafts / folder.name))
+        for single, size in zip(singles[1:], manifest["sizes"][1:]):
             shutil.move(single / size["name"], draft / size["name"])
         write_manifest(draft, manifest)
         notes = []

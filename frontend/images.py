@@ -5,14 +5,15 @@ from __future__ import annotations
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from ..errors import InputError, unknown_name
-from .pixels import PICTURE_FORMATS, pixels_of, upright
+from .pixels import PICTURE_FORMATS, picture_size, pixels_of, upright
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -23,15 +24,21 @@ SUFFIXES = frozenset(
 )
 
 
-RESIZES = ("stretch", "letterbox", "crop")
+RESIZES = ("stretch", "letterbox", "pad", "crop")
+INTERPOLATIONS = ("opencv", "pillow", "pillow-bicubic")
+_PADDING = ("letterbox", "pad")
+_YOLO_GREY = 114
 
 
 @dataclass(frozen=True)
 class Preparation:
-    """How a picture becomes an input, before mean and std."""
+    """How a picture becomes an input, before mean and std. None is what suits `resize`."""
 
     channel_order: str = "rgb"
     resize: str = "stretch"
+    interpolation: str | None = None
+    pad_value: int | None = None
+    crop_from: int | None = None  # The shorter side, before the centre is cropped.
 
     def __post_init__(self) -> None:
         if self.channel_order not in ("rgb", "bgr"):
@@ -40,6 +47,35 @@ class Preparation:
             )
         if self.resize not in RESIZES:
             raise unknown_name("way to resize", self.resize, RESIZES)
+        if self.interpolation not in (None, *INTERPOLATIONS):
+            raise unknown_name("interpolation", str(self.interpolation), INTERPOLATIONS)
+        if self.pad_value is not None and self.resize not in _PADDING:
+            raise InputError("--pad-value is for padding. Add --resize letterbox or --resize pad.")
+        if self.pad_value is not None and self.pad_value not in range(256):
+            raise InputError(f"--pad-value is a byte, from 0 to 255, and not {self.pad_value}.")
+        if self.crop_from is not None and self.resize != "crop":
+            raise InputError("--crop-from is for cropping. Add --resize crop.")
+        if self.crop_from is not None and self.crop_from not in range(1, 16385):
+            raise InputError(f"--crop-from takes 1 to 16384 pixels, and not {self.crop_from}.")
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """With the defaults filled in, as a manifest has them."""
+        # The detectors and text readers that pad were trained on OpenCV's pixels.
+        usual = "opencv" if self.resize in _PADDING else "pillow"
+        return asdict(self) | {
+            "interpolation": self.interpolation or usual,
+            "pad_value": _YOLO_GREY if self.pad_value is None else int(self.pad_value),
+        }
+
+    def require_fit(self, shape: tuple[int, ...], axis: int) -> None:
+        """Refuse a crop that is larger than what it is taken from."""
+        side = min(picture_size(shape, axis))
+        if self.crop_from is not None and self.crop_from < side:
+            raise InputError(
+                f"--crop-from {self.crop_from} is less than the input's {side} pixels. Give the"
+                " size that pictures have before the crop, such as 256 for 224."
+            )
 
 
 def channel_axis(shape: tuple[int, ...]) -> int | None:
@@ -76,6 +112,6 @@ def opened(path: Path) -> Iterator[Image]:
 
 def read_image(path: Path, shape: tuple[int, ...], axis: int, how: Preparation) -> NDArray[Any]:
     """Pixels from 0 to 255, upright, fitted to `shape` and repeated over its batch."""
+    how.require_fit(shape, axis)
     with opened(path) as image:
-        pixels: NDArray[Any] = pixels_of(upright(image), shape, axis, how.channel_order, how.resize)
-    return pixels
+        return np.ascontiguousarray(pixels_of(upright(image), shape, axis, how.settings))

@@ -34,18 +34,21 @@ def _decode_level(spec: Spec, level: Spec, outputs: Outputs, least: float) -> Ro
     if spec["background"] is not None:
         scores = np.delete(scores, spec["background"], axis=1)
     squash = "sigmoid" if spec["activation"] == "sigmoid" else "none"
-    best = _decode_scores(scores.max(axis=1), squash)
+    is_each = spec.get("every_class")  # If not, a row stands for its best class alone.
+    best = _decode_scores(scores if is_each else scores.max(axis=1, keepdims=True), squash)
     if "objectness" in level:
-        best = (
-            best * _decode_scores(_decode_field(outputs, level["objectness"], count), squash)[:, 0]
-        )
+        best = best * _decode_scores(_decode_field(outputs, level["objectness"], count), squash)
     if spec["root"]:
         best = np.sqrt(best.clip(0, None))
-    kept = np.flatnonzero(best > least)
+    kept, columns = np.nonzero(best > least)
     keys = [key for key in level if key in ("box", "class", "points", "angle", "mask")]
     rows = {key: _decode_field(outputs, level[key], count)[kept] for key in keys}
-    classes = rows["class"][:, 0].round() if "class" in rows else scores[kept].argmax(axis=1)
-    rows.update({"score": best[kept], "class": classes.astype(int)})
+    if "box_end" in level:  # The second half of each box lies elsewhere.
+        rest = _decode_field(outputs, level["box_end"], count)[kept]
+        rows["box"] = np.hstack([rows["box"], rest])
+    classes = columns if is_each else scores[kept].argmax(axis=1)
+    classes = rows["class"][:, 0].round() if "class" in rows else classes
+    rows.update({"score": best[kept, columns], "class": classes.astype(int)})
 
     grid, origins = level["grid"], np.zeros((len(kept), 2))
     if grid:

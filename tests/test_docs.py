@@ -11,9 +11,11 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+from c_runner import require_program
 from compiler_graphs import small_net
 from misfit_models import boxes_and_scores, nms_detector
 from PIL import Image
+from square_scenes import square_finder, write_scenes
 
 from npuopt.cli.parser import COMMANDS, make_parser
 
@@ -36,7 +38,8 @@ def commands(text):
 def export_yolo(words):
     """With NPUOPT_TEST_YOLO_PYTHON, a Python that has ultralytics. Or else a small stand-in."""
     if not (python := os.environ.get("NPUOPT_TEST_YOLO_PYTHON")):
-        onnx.save(nms_detector(), "yolov8n.onnx")
+        onnx.save(square_finder(), "yolov8n.onnx")
+        write_scenes(Path("photos"))
         return 0
     untrained = "import ultralytics; ultralytics.YOLO('yolov8n.yaml').save('yolov8n.pt')"
     subprocess.run([python, "-c", untrained], check=True)
@@ -58,6 +61,9 @@ def follow(cli, tmp_path):
     def run(words):
         if words[0] == "python":
             return subprocess.call([sys.executable, *words[1:]])
+        if words[0] == "make":
+            require_program(words[-1].removeprefix("CC="))
+            return subprocess.call([*words, "CFLAGS="])
         if words[0] == "yolo":
             return export_yolo(words[1:])
         return cli(shlex.join(words))[0]
@@ -123,7 +129,7 @@ def test_a_yolo_to_a_board(installed, follow):
     installed("rk3588")
 
     assert follow("walks.md", "A YOLO to a board")[0] == [0] * 5
-    assert len([*Path("detector").glob("*/npu.rknn"), *Path("detector").glob("*/post.onnx")]) == 2
+    assert Path("boxes.png").is_file() and Path("detector/c/run").is_file()
 
 
 @pytest.mark.vendor

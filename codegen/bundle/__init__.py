@@ -1,5 +1,6 @@
-"""A bundle: compiled parts, host parts, a manifest and a runner that needs nothing of npuopt.
+"""A bundle: compiled parts, host parts, a manifest, and runners that need nothing of npuopt.
 
-`model.py`, `self_test.py`, `command.py` and a vendor's `runtime.py` are joined into the runner.
-They run on boards, so they are Python 3.7, and import onnxruntime and Pillow only when needed.
+`script.py` joins the Python runner from the files that it lists, and a vendor's `runtime.py`. Those
+run on boards, so they are Python 3.6, and import onnxruntime and Pillow only when needed. The C
+runner is `c/`, a vendor's files, and what `constants.py` writes.
 """

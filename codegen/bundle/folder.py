@@ -1,27 +1,24 @@
-"""Writing a bundle's runner and its manifest."""
+"""Writing a bundle's runners and its manifest."""
 
 from __future__ import annotations
 
-import ast
 import hashlib
 import json
+import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from ...errors import InputError
 from ...files import require_writable
-from ...frontend import pixels
+from ...rewrite.target import Target
 from ..backend import Backend
-from .model import MANIFEST_VERSION
+from .constants import constants_text
+from .probes import TEST_PICTURE, write_test_picture
+from .script import runner_text
+from .sessions import MANIFEST_VERSION
 
-_HEAD = '''"""Runs the model in this folder. It needs numpy, and nothing of npuopt, which wrote it.
-
-    python run.py --self-test      compare this board with the simulator, and time it
-    python run.py picture.jpg      print the original model's outputs
-
-In a program: `with run.Model() as model: outputs = model.run("picture.jpg")`.
-'''
+C_SOURCES = Path(__file__).with_name("c")
 
 
 def require_room(folder: Path, backend: Backend, keep: list[Path]) -> None:
@@ -38,24 +35,33 @@ def require_room(folder: Path, backend: Backend, keep: list[Path]) -> None:
 
 
 def _is_bundle(folder: Path) -> bool:
-    return all((folder / name).is_file() for name in ("manifest.json", "run.py"))
+    """By what its manifest says, since a user's project may have files of the same names."""
+    try:
+        manifest = json.loads((folder / "manifest.json").read_bytes())
+    except (OSError, ValueError):
+        return False
+    keys = {"version", "chip", "toolchain", "sizes", "sha256"}
+    return isinstance(manifest, dict) and keys <= manifest.keys()
 
 
-def runner_text(backend: Backend) -> str:
-    """The runner's sources as one file, without their imports of each other."""
-    here = Path(__file__).parent
-    shared = [Path(pixels.__file__), *(here / f"{x}.py" for x in ("model", "self_test", "command"))]
-    imports: dict[str, None] = {}
-    bodies, about = [], ""
-    for path in (*shared, backend.folder / "runtime.py"):
-        text = path.read_text(encoding="utf-8")
-        tree = ast.parse(text)
-        heads = [node for node in tree.body if isinstance(node, ast.Import | ast.ImportFrom)]
-        imports |= dict.fromkeys(ast.unparse(x) for x in heads if not getattr(x, "level", 0))
-        bodies.append("\n".join(text.splitlines()[heads[-1].end_lineno :]).strip())
-        about = str(ast.get_docstring(tree)).partition("\n\n")[2]
-    ending = 'if __name__ == "__main__":\n    main()\n'
-    return "\n\n\n".join([f'{_HEAD}{about}\n"""\n\n' + "\n".join(imports), *bodies, ending])
+def write_runners(folder: Path, backend: Backend, target: Target) -> dict[str, Any]:
+    """Write all that does not depend on the model. Returns the manifest's entries for it."""
+    (folder / "run.py").write_text(runner_text(backend), encoding="utf-8")
+    write_test_picture(folder)
+    runtime = backend.c_runtime(target)
+    if runtime:
+        # File by file, so that the copies can be written to even if npuopt's own cannot.
+        files = [(x, x.relative_to(C_SOURCES)) for x in C_SOURCES.rglob("*") if x.is_file()]
+        for source, name in files + [(x, Path(x.name)) for x in runtime.files]:
+            (folder / "c" / name).parent.mkdir(exist_ok=True, parents=True)
+            shutil.copyfile(source, folder / "c" / name)
+    return {
+        "chip": backend.platform(target),
+        "chip_cores": target.cores,
+        "toolchain": f"{backend.title} {backend.version}",
+        "library": runtime and runtime.library,
+        "test_picture": TEST_PICTURE,
+    }
 
 
 def _needed_files(manifest: Mapping[str, Any]) -> Iterator[str]:
@@ -66,8 +72,10 @@ def _needed_files(manifest: Mapping[str, Any]) -> Iterator[str]:
 
 
 def write_manifest(folder: Path, entries: Mapping[str, Any]) -> None:
-    """Write the manifest, with the checksums of the files that decide the results."""
+    """Write the manifest and its twin in C, with the checksums of what decides the results."""
     files = dict.fromkeys(_needed_files(entries))
     sums = {name: hashlib.sha256((folder / name).read_bytes()).hexdigest() for name in files}
     manifest = {"version": MANIFEST_VERSION, **entries, "sha256": sums}
     (folder / "manifest.json").write_text(json.dumps(manifest, indent=1) + "\n")
+    if manifest["library"]:
+        (folder / "c/constants.c").write_text(constants_text(folder, manifest))

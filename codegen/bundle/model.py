@@ -1,124 +1,17 @@
-"""The runner's library: a bundle's parts, run in order."""
+"""The runner's library: a bundle's parts, run in order, and their answers."""
 
 from __future__ import annotations
 
-import hashlib
-import json
 import os
-import shutil
-import subprocess
 import sys
-import tempfile
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ...frontend.pixels import PICTURE_FORMATS, picture_size, pixels_of, upright
-
-MANIFEST_VERSION = 1
-# For each place to run: a function of (folder, manifest, part). It gives a function from the
-# arrays that the compiled file takes to those that it gives, both in the manifest's order.
-RUNTIMES: dict[str, Any] = {}
-
-
-class BundleError(Exception):
-    """What went wrong, and what to do about it."""
-
-
-def onnx_session(path: Path) -> Any:
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = 3
-    # Its fused INT8 kernels round otherwise than a chip, and saturate on processors with AVX2.
-    options.add_session_config_entry("session.disable_quant_qdq", "1")
-    try:
-        session = onnxruntime.InferenceSession(str(path), options, ["CPUExecutionProvider"])
-    except Exception as error:  # Its errors have no base class of their own.
-        raise BundleError(f"onnxruntime cannot load {path}: {error}") from None
-    names = [each.name for each in session.get_inputs()]
-    return lambda arrays: session.run(None, dict(zip(names, arrays)))
-
-
-def on_onnxruntime(folder: Path, manifest: Any, part: Any) -> Any:
-    """The model that the compiler was given, behind the compiled file's interface."""
-    session = onnx_session(folder / part["build"] / "model.onnx")
-
-    def as_in_onnx(array: Any, tensor: Any) -> Any:
-        if part["runtime_normalizes"]:  # Then every input is NHWC.
-            array = (array - np.array(tensor["mean"])) / np.array(tensor["std"])
-        array = array.transpose(0, 3, 1, 2) if tensor["layout"] == "NHWC" else array
-        return array.astype(tensor["dtype"])
-
-    return lambda arrays: session(list(map(as_in_onnx, arrays, part["inputs"])))
-
-
-RUNTIMES["onnxruntime"] = on_onnxruntime
-
-
-class Simulator:
-    """A vendor's simulator, in a process of its own, since its packages conflict with ours."""
-
-    def __init__(self, python: str, folder: Path, part: Any) -> None:
-        program = Path(shutil.which(python) or python).absolute()
-        self._scratch = tempfile.TemporaryDirectory()
-        self._files = Path(self._scratch.name)
-        replies, writing = os.pipe()
-        self._replies = os.fdopen(replies, "rb", buffering=0)
-        job = json.dumps([str(folder), part, writing])
-        path = os.pathsep.join([str(program.parent), *os.get_exec_path()])
-        with (self._files / "log").open("wb") as log, os.fdopen(writing, "wb"):
-            self._process = subprocess.Popen(
-                [str(program), "-B", str(folder / "run.py"), "--serve", job],
-                cwd=self._files,
-                env={**os.environ, "PATH": path, "PYTHONHASHSEED": "0", "PYTHONUNBUFFERED": "1"},
-                stdin=subprocess.PIPE,
-                stdout=log,
-                stderr=log,
-                pass_fds=[writing],
-                bufsize=0,
-            )
-        self._wait()
-
-    def _wait(self) -> None:
-        if not self._replies.read(1):
-            lines = (self._files / "log").read_text(errors="replace").strip().splitlines()
-            self.close()
-            raise BundleError("The simulator stopped: " + (lines[-1] if lines else "no message"))
-
-    def __call__(self, arrays: Any) -> Any:
-        np.savez(self._files / "inputs.npz", *arrays)
-        assert self._process.stdin is not None
-        self._process.stdin.write(b"\n")
-        self._wait()
-        return read_arrays(self._files / "outputs.npz")
-
-    def close(self) -> None:
-        self._process.communicate()
-        self._replies.close()
-        self._scratch.cleanup()
-
-
-def read_arrays(path: Path) -> list[Any]:
-    with np.load(path) as stored:
-        return [stored[f"arr_{index}"] for index in range(len(stored.files))]
-
-
-def read_manifest(folder: Path) -> Any:
-    try:
-        manifest = json.loads((folder / "manifest.json").read_bytes())
-    except (OSError, ValueError) as error:
-        raise BundleError(f"Cannot read manifest.json ({error}). Copy the whole bundle.") from None
-    if manifest.get("version") != MANIFEST_VERSION:
-        raise BundleError("manifest.json is of another version. Use the run.py that came with it.")
-    return manifest
-
-
-def is_intact(folder: Path, manifest: Any, name: str) -> bool:
-    file = folder / name
-    digest = file.is_file() and hashlib.sha256(file.read_bytes()).hexdigest()
-    return bool(digest == manifest["sha256"][name])
+from ...frontend.pixels import PICTURE_FORMATS, Frame, picture_size, pixels_of, to_picture, upright
+from .answers import answers_of
+from .sessions import RUNTIMES, BundleError, Simulator, onnx_session, read_manifest
 
 
 def _shaped(array: Any, tensor: Any) -> Any:
@@ -132,28 +25,44 @@ def _shaped(array: Any, tensor: Any) -> Any:
 
 
 class Model:
-    """`with Model() as model: outputs = model.run("picture.jpg")`.
+    """`with Model() as model: boxes = model.answers("picture.jpg")`.
 
     `on` is "board", "onnxruntime", "simulator", or for Rockchip "usb". `python` is that of the
-    environment that has the vendor's toolkit, for the simulator.
+    environment that has the vendor's toolkit, for the simulator. `core` is one of the NPU's.
     """
 
-    def __init__(self, folder: Any = None, on: str = "board", python: Any = None) -> None:
+    def __init__(
+        self, folder: Any = None, on: str = "board", python: Any = None, core: int | None = None
+    ) -> None:
         self.folder = Path(folder or Path(__file__).parent).absolute()
         self.manifest, self.on = read_manifest(self.folder), on
         if on not in RUNTIMES:
             raise BundleError(f"It cannot run on {on!r}. Choose from {', '.join(RUNTIMES)}.")
-        self._python = str(python or sys.executable)
+        self._python, self._core = str(python or sys.executable), core
         self._sessions: dict[str, Any] = {}
+        self._state: dict[str, Any] = {}
 
     def __enter__(self) -> Model:
         return self
 
     def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         while self._sessions:
             session = self._sessions.popitem()[1]
             if hasattr(session, "close"):
                 session.close()
+
+    @property
+    def input_names(self) -> list[str]:
+        """The inputs that a caller gives: those that carry no state."""
+        carried = [pair["input"] for pair in self.manifest["state"]]
+        return [x["name"] for x in self.manifest["sizes"][0]["inputs"] if x["name"] not in carried]
+
+    def reset(self) -> None:
+        """Start the state from zeros again."""
+        self._state = {}
 
     def session(self, part: Any) -> Any:
         """A part's runtime, loaded when it is first needed. Sizes may share a compiled file."""
@@ -164,7 +73,8 @@ class Model:
             elif self.on == "simulator":
                 self._sessions[key] = Simulator(self._python, self.folder, part)
             else:
-                self._sessions[key] = RUNTIMES[self.on](self.folder, self.manifest, part)
+                pinned = dict(part, core=self._core)
+                self._sessions[key] = RUNTIMES[self.on](self.folder, self.manifest, pinned)
         return self._sessions[key]
 
     def run_part(self, part: Any, arrays: Any) -> list[Any]:
@@ -175,41 +85,61 @@ class Model:
             np.ascontiguousarray(x.transpose(0, 2, 3, 1) if tensor["layout"] == "NHWC" else x)
             for x, tensor in zip(arrays, part["inputs"])
         ]
-        return list(map(_shaped, self.session(part)(given), part["outputs"]))
+        results = list(self.session(part)(given))
+        for index, tensor in enumerate(part["outputs"]):
+            if "own_zero_point" in tensor and self.on not in ("onnxruntime", "simulator"):
+                results[index] = (
+                    results[index] / tensor["stored"]["scale"] + tensor["own_zero_point"]
+                )
+        return list(map(_shaped, results, part["outputs"]))
 
     def run(self, inputs: Any, size: int | None = None) -> dict[str, Any]:
         """The original model's outputs, by name.
 
-        An input is a picture's path, a Pillow image, or an array from before mean and std. Give
-        one, or a dict by name. `size` is an index into the manifest's sizes; None chooses.
+        An input is a picture's path, a Pillow image, a `Frame`, or an array from before mean and
+        std. Give one, or a dict by name. `size` is an index into the manifest's sizes; None
+        chooses. An input that carries state may be left out.
         """
         chosen, raw = self.prepare(inputs, size)
-        known = {}
-        for tensor in chosen["inputs"]:
-            array = raw[tensor["name"]].astype(tensor["dtype"])
-            if tensor["mean"] is not None:
-                array = (array - np.float32(tensor["mean"])) / np.float32(tensor["std"])
-            known[tensor["name"]] = np.asarray(array, tensor["dtype"])
-        for part in chosen["parts"]:
-            arrays = [(raw if x.get("mean") else known)[x["name"]] for x in part["inputs"]]
-            known.update(zip((x["name"] for x in part["outputs"]), self.run_part(part, arrays)))
-            for name, (values, kind) in part.get("constants", {}).items():
-                known[name] = np.array(values, kind)
-            known.update({name: known[source] for name, source in part.get("copies", {}).items()})
+        known = self.compute(chosen, raw, len(chosen["parts"]))
         return {name: known[name] for name in chosen["outputs"]}
+
+    def answers(
+        self,
+        inputs: Any,
+        size: int | None = None,
+        threshold: float | None = None,
+        iou: float | None = None,
+    ) -> list[dict[str, Any]]:
+        """What the model finds, in the pixels of the first picture. It takes what `run` takes."""
+        given = self.opened(inputs)
+        chosen, raw = self.prepare(given, size)
+        if not chosen["decoders"]:
+            raise BundleError(chosen["why_no_answers"] + " `run` gives the raw outputs.")
+        known = self.compute(chosen, raw, chosen["decoded_parts"])
+        return self.decoded(chosen, known, given, threshold, iou)
+
+    def opened(self, inputs: Any) -> dict[str, Any]:
+        """The inputs by name, each an array or a picture."""
+        needed, known = self.input_names, [x["name"] for x in self.manifest["sizes"][0]["inputs"]]
+        given = dict(inputs) if isinstance(inputs, dict) else {(needed or known)[0]: inputs}
+        if not set(needed) <= set(given) <= set(known):
+            raise BundleError(f"The model takes {needed}, and was given {list(given)}.")
+        return {name: _opened(each) for name, each in given.items()}
 
     def prepare(self, inputs: Any, size: int | None = None) -> tuple[Any, dict[str, Any]]:
         """The size that suits the inputs, and the inputs as arrays, as calibration made them."""
-        sizes = self.manifest["sizes"]
+        sizes, given = self.manifest["sizes"], self.opened(inputs)
         if size is not None and not 0 <= size < len(sizes):
             raise BundleError(f"There is no size {size}: they run from 0 to {len(sizes) - 1}.")
-        names = [tensor["name"] for tensor in sizes[0]["inputs"]]
-        given = dict(inputs) if isinstance(inputs, dict) else {names[0]: inputs}
-        if set(given) != set(names):
-            raise BundleError(f"The model takes {names}, and was given {list(given)}.")
-        given = {name: _opened(each) for name, each in given.items()}
         chosen = min(sizes if size is None else [sizes[size]], key=lambda x: _misfit(x, given))
-        return chosen, {x["name"]: self._array(given[x["name"]], x) for x in chosen["inputs"]}
+        raw = {}
+        for tensor in chosen["inputs"]:
+            name = tensor["name"]
+            each = given.get(name, self._state.get(name))
+            each = np.zeros(tensor["shape"], tensor["dtype"]) if each is None else each
+            raw[name] = self._array(each, tensor)
+        return chosen, raw
 
     def _array(self, given: Any, tensor: Any) -> Any:
         name, shape, axis = tensor["name"], tuple(tensor["shape"]), tensor["channel_axis"]
@@ -218,14 +148,62 @@ class Model:
                 raise BundleError(
                     f"{name!r} takes the shape {list(shape)}, not {list(given.shape)}."
                 )
-            return given.astype(tensor["dtype"])
+            # A runtime converts bytes faster than floats.
+            return given if given.dtype == np.uint8 else np.asarray(given, tensor["dtype"])
         if axis is None:
             raise BundleError(f"{name!r} is no picture. Give an array of shape {list(shape)}.")
-        order, resize = self.manifest["channel_order"], self.manifest["resize"]
-        return pixels_of(given, shape, axis, order, resize)
+        return pixels_of(given, shape, axis, self.manifest)
+
+    def compute(self, size: Any, raw: dict[str, Any], parts: int) -> dict[str, Any]:
+        """Run a size's first so many parts. Gives their outputs, and moves the state on."""
+        known = _Known(size["inputs"], raw)
+        for part in size["parts"][:parts]:
+            arrays = [(raw if x.get("mean") else known)[x["name"]] for x in part["inputs"]]
+            known.update(zip((x["name"] for x in part["outputs"]), self.run_part(part, arrays)))
+            for name, (values, kind) in part.get("constants", {}).items():
+                known[name] = np.array(values, kind)
+            known.update({name: known[source] for name, source in part.get("copies", {}).items()})
+        shapes = {tensor["name"]: tensor["shape"] for tensor in size["inputs"]}
+        for pair in self.manifest["state"]:
+            self._state[pair["input"]] = known[pair["output"]].reshape(shapes[pair["input"]]).copy()
+        return known
+
+    def decoded(
+        self,
+        size: Any,
+        outputs: dict[str, Any],
+        given: dict[str, Any],
+        threshold: float | None = None,
+        iou: float | None = None,
+    ) -> list[dict[str, Any]]:
+        """The answers in `outputs`, on the first picture of those that were `given`."""
+        for tensor in size["inputs"]:
+            picture = given.get(tensor["name"])
+            if picture is not None and not isinstance(picture, np.ndarray):
+                wanted = picture_size(tensor["shape"], tensor["channel_axis"])
+                mapping = to_picture(picture.size, wanted, self.manifest)
+                return answers_of(size["decoders"], outputs, threshold, iou, mapping, picture.size)
+        return answers_of(size["decoders"], outputs, threshold, iou)
+
+
+class _Known(dict):  # type: ignore[type-arg]
+    """Tensors by name. An input is normalised only if a part needs that of the runner."""
+
+    def __init__(self, inputs: Any, raw: dict[str, Any]) -> None:
+        super().__init__()
+        self._inputs, self._raw = {tensor["name"]: tensor for tensor in inputs}, raw
+
+    def __missing__(self, name: str) -> Any:
+        tensor = self._inputs[name]
+        array = np.asarray(self._raw[name], tensor["dtype"])
+        if tensor["mean"] is not None:
+            array = (array - np.float32(tensor["mean"])) / np.float32(tensor["std"])
+        return np.asarray(array, tensor["dtype"])
 
 
 def _opened(given: Any) -> Any:
+    if isinstance(given, Frame):
+        return given
     if not isinstance(given, (str, os.PathLike)):
         return upright(given) if hasattr(given, "getexif") else np.asarray(given)
     from PIL import Image
@@ -238,11 +216,11 @@ def _misfit(size: Any, given: dict[str, Any]) -> tuple[int, float, int]:
     """Arrays need their own shape. Pictures get the smallest size that shrinks them least."""
     wrong, shrinking, pixels = 0, 1.0, 0
     for tensor in size["inputs"]:
-        each = given[tensor["name"]]
+        each = given.get(tensor["name"])
         if isinstance(each, np.ndarray):
             wrong += list(each.shape) != tensor["shape"]
-        elif tensor["channel_axis"] is not None:
+        elif each is not None and tensor["channel_axis"] is not None:
             width, height = picture_size(tensor["shape"], tensor["channel_axis"])
-            shrinking = max(shrinking, each.width / width, each.height / height)
+            shrinking = max(shrinking, each.size[0] / width, each.size[1] / height)
             pixels += width * height
     return wrong, shrinking, pixels

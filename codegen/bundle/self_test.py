@@ -2,19 +2,26 @@
 
 from __future__ import annotations
 
+import json
 import statistics
 import time
 import zipfile
+import zlib
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from .model import BundleError, Model, is_intact, read_arrays
+from ...frontend.pixels import Frame, pixels_of
+from .answers import answers_of, as_json
+from .model import Model
+from .sessions import BundleError, is_intact, read_arrays
 
 # A board may round in its own way, but by no more than this many times what the simulator does.
 _MARGIN = 3
 _LEAST_CHANNEL = 32  # Elements. The error of a smaller slice is mostly chance.
-_TIMED_RUNS = 10
+_TIMED_RUNS, _TIMED_MS = 10, 1000
+_DAMAGE = (BundleError, OSError, ValueError, zipfile.BadZipFile)
 
 
 def excess(got: Any, stored: Any, exact: Any, tolerance: float, step: float) -> float:
@@ -40,6 +47,70 @@ def excess(got: Any, stored: Any, exact: Any, tolerance: float, step: float) -> 
     return float(worst)
 
 
+def _verdict(agrees: bool) -> str:
+    return "agrees      " if agrees else "DIFFERS     "
+
+
+def read_test_picture(path: Path) -> Frame:
+    """Without Pillow, which a board that is given frames may not have."""
+    _, sides, _, pixels = path.read_bytes().split(b"\n", 3)
+    width, height = map(int, sides.split())
+    return Frame(np.frombuffer(pixels, np.uint8).reshape(height, width, 3), "rgb")
+
+
+def prepared_crc(picture: Frame, tensor: Any, how: Any) -> int:
+    """The checksum of what a picture becomes for an input."""
+    pixels = pixels_of(picture, tuple(tensor["shape"]), tensor["channel_axis"], how)
+    return zlib.crc32(pixels.tobytes())
+
+
+def stored_outputs(folder: Path, size: Any) -> dict[str, Any]:
+    """What the parts give for their first samples in exact floats, which keep small scores."""
+    known: dict[str, Any] = {}
+    for part in size["parts"]:
+        for sample in part["samples"][:1]:
+            arrays = read_arrays(folder / sample)[-len(part["outputs"]) :]
+            known.update(zip((tensor["name"] for tensor in part["outputs"]), arrays))
+        copies = part.get("copies", {})
+        known.update({name: known[x] for name, x in copies.items() if x in known})
+    return known
+
+
+def are_alike(a: Any, b: Any) -> bool:
+    """Whether two pieces of JSON are equal, but for the last digits of numbers."""
+    if isinstance(a, dict) and isinstance(b, dict):
+        return set(a) == set(b) and all(are_alike(a[key], b[key]) for key in a)
+    if isinstance(a, list) and isinstance(b, list):
+        return len(a) == len(b) and all(map(are_alike, a, b))
+    if isinstance(a, (int, float)) and isinstance(b, (int, float)):
+        return abs(a - b) <= 1e-3 + 1e-4 * abs(b)
+    return bool(a == b)
+
+
+def _test_preparation(model: Model, size: Any) -> bool:
+    passed, expected = True, size["test"]["prepared"]
+    for tensor in (x for x in size["inputs"] if x["name"] in expected):
+        picture = read_test_picture(model.folder / model.manifest["test_picture"])
+        agrees = prepared_crc(picture, tensor, model.manifest) == expected[tensor["name"]]
+        print(f"{_verdict(agrees)}the preparation of {tensor['name']!r}")
+        passed = passed and agrees
+    return passed
+
+
+def _test_decoder(model: Model, size: Any) -> bool:
+    """On stored outputs. Scores that differ in the last bit may change places."""
+    if not size["test"].get("answers"):
+        return True
+    lines = (model.folder / size["test"]["answers"]).read_bytes().splitlines()
+    expected = [json.loads(line)[0] for line in lines]
+    outputs = stored_outputs(model.folder, size)
+    found = json.loads(as_json(answers_of(size["decoders"], outputs, size["test"]["threshold"])))
+    agrees = len(found) == len(expected)
+    agrees = agrees and all(any(are_alike(x, each) for each in expected) for x in found)
+    print(f"{_verdict(agrees)}the decoder, on {len(found)} answers")
+    return agrees
+
+
 def _test_part(model: Model, part: Any) -> tuple[bool, float]:
     """Whether a part agrees, and its median time in milliseconds."""
     count, ends = len(part["inputs"]), len(part["outputs"])
@@ -54,14 +125,14 @@ def _test_part(model: Model, part: Any) -> tuple[bool, float]:
     if inputs is None:
         print(f"not tested  {part['file']}: onnxruntime gave no fixed result for it")
         return True, 0
-    times = []
-    for _ in range(0 if model.on == "simulator" else _TIMED_RUNS):
+    times: list[float] = []
+    while model.on != "simulator" and len(times) < _TIMED_RUNS and sum(times) < _TIMED_MS:
         start = time.perf_counter()
         model.run_part(part, inputs)
         times.append(1000 * (time.perf_counter() - start))
     took = statistics.median(times or [0])
     print(
-        f"{'agrees    ' if worst <= 1 else 'DIFFERS   '}  {part['file']} against"
+        f"{_verdict(worst <= 1)}{part['file']} against"
         f" {part['reference']}: {culprit!r} is off by {worst:.2g} times what rounding allows"
         + (f"; {took:.3g} ms" if times else "")
     )
@@ -69,7 +140,7 @@ def _test_part(model: Model, part: Any) -> tuple[bool, float]:
 
 
 def self_test(model: Model) -> bool:
-    """Check the files, then run each part's stored samples. Prints what it finds."""
+    """Check the files, the preparation, the decoder and each part. Prints what it finds."""
     passed = True
     for name in model.manifest["sha256"]:
         is_left_out = not (model.folder / name).parent.exists() and ".build/" in name
@@ -77,11 +148,17 @@ def self_test(model: Model) -> bool:
             print(f"CHANGED     {name} is missing, or is not the file that was checked")
             passed = False
     for size in model.manifest["sizes"]:
+        for what, test in (("the preparation", _test_preparation), ("the decoder", _test_decoder)):
+            try:
+                passed = test(model, size) and passed
+            except _DAMAGE as error:
+                print(f"FAILS       {what}: {error}")
+                passed = False
         total = 0.0
         for part in size["parts"]:
             try:
                 agrees, took = _test_part(model, part)
-            except (BundleError, OSError, ValueError, zipfile.BadZipFile) as error:
+            except _DAMAGE as error:
                 print(f"FAILS       {part['file']}: {error}")
                 agrees, took = False, 0
             passed, total = passed and agrees, total + took

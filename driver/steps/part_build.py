@@ -12,7 +12,7 @@ from ...codegen.backend import Handover
 from ...codegen.folder import ModelSource
 from ...codegen.request import INTEGERS
 from ...errors import ToolchainError
-from ...frontend.normalization import Array, normalize
+from ...frontend.normalization import Array, Sample, normalize
 from ...frontend.samples import picked
 from ...quantize.export import Quantized
 from ...quantize.ranges import collect_ranges
@@ -25,6 +25,7 @@ from ..chain import Part
 from ..feeds import feeds_of
 from ..fitted import Fitted
 from ..job import Job
+from ..probing import probe_for
 from ..settings import Settings, files_beside
 from .agreement import (
     LEAST_COSINE,
@@ -110,7 +111,11 @@ class PartBuild:
             ranges={name: (each.low, each.high) for name, each in trained.items()},
             feeds=self.simulated.feeds,
             expected=self.simulated.expected,
+            probe=self._probe() if self.asked.bundle else None,
         )
+
+    def _probe(self) -> Sample | None:
+        return probe_for(self.job, self.fitted, self.part, is_raw=bool(self.feeds.by_input))
 
     def _hand_over(self, made: Quantized) -> None:
         """Have the vendor compile the quantiser's result, in the next form that it obeys."""

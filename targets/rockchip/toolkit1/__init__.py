@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Mapping
 from pathlib import Path
 
+from ....codegen.backend import CRuntime
 from ....codegen.folder import write_dataset
 from ....codegen.interface import describe_interface
 from ....codegen.staging import Staged
 from ....irgraph.query import operands
 from ....report.compilation import Interface, Stored
+from ....rewrite.target import Target
 from ..backend import Rockchip, statistics
 
 
@@ -42,6 +44,9 @@ class Toolkit1(Rockchip):
             )
         more = {"method": request.method, "layers": layers, "quantised": is_quantised}
         return statistics(staged) | more
+
+    def c_runtime(self, target: Target) -> CRuntime:
+        return CRuntime(sorted(self.folder.glob("c/*")), "librknn_api.so")
 
     def read_interface(self, log: str, artifact: Path, staged: Staged) -> Interface | None:
         """From the user guide. The scales are known only to the runtime's rknn_query."""

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from ....codegen.bundle.model import RUNTIMES, BundleError
+from ....codegen.bundle.sessions import PACKAGES, RUNTIMES, BundleError
 
 
 class Session:
@@ -29,11 +29,17 @@ class Session:
             raise BundleError(f"The runtime does not load the file, which needs {part['runtime']}.")
 
     def __call__(self, arrays: Any) -> Any:
-        inputs = [array.astype(np.float32) for array in arrays]
-        outputs = self._rknn.inference(inputs=inputs, data_type="float32", data_format="nhwc")
+        # One type serves all the inputs. The runtime converts a picture's bytes fastest.
+        kind = "uint8" if all(array.dtype == np.uint8 for array in arrays) else "float32"
+        inputs = [np.asarray(array, kind) for array in arrays]
+        outputs = self._rknn.inference(inputs=inputs, data_type=kind, data_format="nhwc")
         if outputs is None:
             raise BundleError("The runtime gave no outputs. Its own messages say why.")
         return outputs
 
 
 RUNTIMES.update({where: partial(Session, where) for where in ("board", "usb", "simulator")})
+PACKAGES.update(
+    rknn="the vendor's toolkit, or name its Python with --python",
+    rknnlite="the vendor's lite toolkit on the board. Elsewhere, use --on onnxruntime",
+)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from ....codegen.backend import Handover, Shell
+from ....codegen.backend import CRuntime, Handover, LayerTime, Shell
 from ....codegen.estimate import Estimate
 from ....codegen.folder import write_dataset
 from ....codegen.interface import describe_interface
@@ -15,11 +15,14 @@ from ....codegen.names import Origins
 from ....codegen.staging import Staged
 from ....irgraph.query import is_op, rank
 from ....report.compilation import Interface
+from ....rewrite.target import Target
 from ..backend import Rockchip, statistics
 from .artifact import read_artifact
 from .faults import KNOWN_ERRORS
-from .log import read_layer_table
+from .log import read_layer_table, read_layer_times
 from .sizes import build_for_all
+
+_SMALL_CHIPS = ("rk2118", "rv1103", "rv1103b", "rv1106", "rv1106b")
 
 
 class Toolkit2(Rockchip):
@@ -32,6 +35,7 @@ class Toolkit2(Rockchip):
         *("rk2118", "rk3562", "rk3566", "rk3568", "rk3576", "rk3588", "rk3588s"),
         *("rv1103", "rv1103b", "rv1106", "rv1106b", "rv1126b"),
     )
+    calibration_file = "model.quantization.cfg"
     takes_quantised_graph = True
     calibration_methods = ("normal", "mmse", "kl_divergence", "gdq")
 
@@ -46,6 +50,7 @@ class Toolkit2(Rockchip):
             )
         return statistics(staged) | {
             "method": request.method,
+            **({"keeps_ranges": True} if request.probe else {}),
             "ranges": {renamed.get(name, name): ends for name, ends in ranges.items()},
             "floats": [renamed.get(name, name) for name in request.floats or ()],
         }
@@ -63,6 +68,13 @@ class Toolkit2(Rockchip):
         shapes = [port.shape or () for port in (*staged.inputs, *staged.outputs)]
         found = read_artifact(artifact.read_bytes(), shapes)
         return found and describe_interface(staged, *found, channels_last=True)
+
+    def c_runtime(self, target: Target) -> CRuntime:
+        library = "librknnmrt.so" if self.platform(target) in _SMALL_CHIPS else "librknnrt.so"
+        return CRuntime(sorted(self.folder.glob("c/*")), library)
+
+    def read_layer_times(self, table: str) -> list[LayerTime]:
+        return read_layer_times(table)
 
     def combine(self, builds: Sequence[tuple[Path, Path]], file: Path, run: Shell) -> Path | None:
         return build_for_all([folder for _, folder in builds], file, run)

@@ -13,8 +13,13 @@ from ....report.compilation import Stored
 
 _HEADER = 64  # Its third 8 bytes hold the length of the graph, after which come 8 more, then JSON.
 _ATTRIBUTES = re.compile(rb"\{'attrs': [^\0]*")
-# By the file's format. From reports of "Invalid RKNN model version" on the vendor's tracker.
-_OLDEST_RUNTIME = {6: "1.5.2"}
+# What more there is to say of the runtime, by the file's format.
+_FORMATS = {
+    # From reports of "Invalid RKNN model version" on the vendor's tracker.
+    6: "Those before 1.5.2 cannot read its format, 6",
+    # The small chips'. An input of rank 4 may be NHWC, NC1HWC2 or NCHW there.
+    4100: "It converts only a picture's bytes. Other inputs go in the layout that rknn_query gives",
+}
 
 
 def read_artifact(data: bytes, shapes: Sequence[Sequence[int]]) -> tuple[list[Stored], str] | None:
@@ -24,30 +29,29 @@ def read_artifact(data: bytes, shapes: Sequence[Sequence[int]]) -> tuple[list[St
     """
     form, length = (int.from_bytes(data[start : start + 8], "little") for start in (8, 16))
     found = _ATTRIBUTES.search(data)
-    if form not in _OLDEST_RUNTIME or found is None:
+    if form not in _FORMATS or found is None:
         return None
     try:
         summary = json.loads(data[_HEADER + length + 8 :])
-        ranges = ast.literal_eval(found[0].decode())["quant_tab"]
-        stored = [_stored(tensor, ranges[tensor["url"]]) for tensor in summary["norm_tensor"]]
+        tables = ast.literal_eval(found[0].decode())
+        stored = [_stored(tensor, tables) for tensor in summary["norm_tensor"]]
         sizes = [tensor["size"] for tensor in summary["norm_tensor"]]
     except (ValueError, SyntaxError, LookupError):
         return None
     if list(map(_long_axes, sizes)) != list(map(_long_axes, shapes)):
         return None
-    runtime = (
-        f"RKNN's runtime {summary['version']}, like the toolkit. Those before"
-        f" {_OLDEST_RUNTIME[form]} cannot read its format, {form}"
-    )
-    return stored, runtime
+    return stored, f"RKNN's runtime {summary['version']}, like the toolkit. {_FORMATS[form]}"
 
 
 def _long_axes(shape: Sequence[int]) -> list[int]:
     return [size for size in shape if size != 1]
 
 
-def _stored(tensor: Mapping[str, Any], entry: Mapping[str, Any]) -> Stored:
+def _stored(tensor: Mapping[str, Any], tables: Mapping[str, Any]) -> Stored:
     name, kind = tensor["url"], tensor["dtype"]["vx_type"]
+    entry = tables["quant_tab"].get(name)
+    if entry is None:  # Whole numbers and booleans have no range.
+        return Stored(name, kind or tables["attrs"][name]["dtype"])
     if entry["scale"]:
         return Stored(name, kind or entry["dtype"], entry["scale"][0], int(entry["zero_point"][0]))
     if not (kind and entry["min"]):

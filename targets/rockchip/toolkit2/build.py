@@ -8,12 +8,14 @@ import json
 import os
 import re
 import sys
+from contextlib import suppress
 from typing import Any, Callable, Dict
 
 import numpy as np
 
 BUILD_OPTIONS = ("auto_hybrid", "rknn_batch_size")  # The others are rknn.config's.
 PROFILE = "model.quantization.cfg"
+KEPT = "kept." + PROFILE  # A bundle has it, in place of the samples that it was made from.
 # What the toolkit appends to a name when it moves, converts or fuses the tensor.
 COPY = re.compile(r"([-_](rs|tp|sw|mm|int8|sdpa)|#\d+)$")
 
@@ -64,12 +66,18 @@ def write_profile(rknn: Any, settings: Dict[str, Any]) -> None:
             entry["min"], entry["max"] = ([end] for end in ranges[name])
         if name in floats and entry["dtype"] == "int8" and not key.endswith("_int8"):
             profile["custom_quantize_layers"][key] = "float16"
+    if os.path.exists(KEPT):
+        with open(KEPT) as file:
+            kept = yaml.load(file)
+        profile["custom_quantize_layers"] = kept["custom_quantize_layers"]
+        for key, entry in entries.items():  # It refuses any other change to an entry.
+            entry.update({end: kept["quantize_parameters"][key][end] for end in ("min", "max")})
     with open(PROFILE, "w") as file:
         yaml.dump(profile, file)
 
 
 def build(rknn: Any, settings: Dict[str, Any]) -> None:
-    if settings["ranges"]:
+    if settings["ranges"] or os.path.exists(KEPT):
         write_profile(type(rknn)(verbose=True), settings)
         status = rknn.hybrid_quantization_step2("model.model", "model.data", PROFILE)
         check("hybrid_quantization_step2", status)
@@ -119,6 +127,9 @@ def main(on_built: Callable[[], object] = lambda: None) -> None:
     if settings["test_samples"]:
         simulate(rknn, settings)
     rknn.release()
+    if settings.get("keeps_ranges") and settings["calibration_samples"] and not settings["ranges"]:
+        with suppress(Exception, SystemExit):  # Only a bundle's simulator would miss them.
+            write_profile(RKNN(), settings)
 
 
 if __name__ == "__main__":

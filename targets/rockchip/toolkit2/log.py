@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 
+from ....codegen.backend import LayerTime
 from ....codegen.estimate import Estimate
 from ....codegen.names import Origins
 from ....report.compilation import Layer
@@ -57,3 +58,15 @@ def read_layer_table(log: str, origins: Origins) -> Estimate | None:
     return TableEstimate(
         sum(layer.cycles for layer in layers), traffic, tuple(layers), rows=tuple(rows)
     )
+
+
+def read_layer_times(table: str) -> list[LayerTime]:
+    """From the runtime's table of a timed run. Its releases differ in their columns."""
+    rows = [line.split() for line in table.splitlines()]
+    heads = next((row for row in rows if {"OpType", "Target", "Time(us)"} <= set(row)), [])
+    cells = ((dict(zip(heads, row)), row[-1]) for row in rows if row and row[0].isdecimal())
+    return [
+        LayerTime(last.partition(":")[2] or last, x["OpType"], x["Target"], int(x["Time(us)"]))
+        for x, last in cells
+        if x.get("Time(us)", "").isdecimal()
+    ]

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from ....codegen.bundle.model import RUNTIMES, BundleError, is_intact
+from ....codegen.bundle.sessions import PACKAGES, RUNTIMES, BundleError, is_intact
 
 _LITE_CHIPS = ("rk3562", "rk3566", "rk3568", "rk3576", "rk3588", "rk3588s", "rv1126b")
 
@@ -29,7 +29,9 @@ class Session:
     def __call__(self, arrays: Any) -> Any:
         # A picture goes in as bytes, which the runtime converts and normalises.
         inputs = [
-            array if array.dtype == np.uint8 and tensor["mean"] else array.astype(tensor["dtype"])
+            array
+            if array.dtype == np.uint8 and tensor["mean"]
+            else np.asarray(array, tensor["dtype"])
             for array, tensor in zip(arrays, self._inputs)
         ]
         outputs = self._rknn.inference(inputs=inputs)
@@ -44,8 +46,10 @@ def _loaded(rknn: Any, path: Path) -> Any:
     return rknn
 
 
-def _cores(manifest: Any) -> dict[str, int]:
+def _cores(manifest: Any, part: Any) -> dict[str, int]:
     """With no mask, the runtime picks one idle core."""
+    if part["core"] is not None:
+        return {"core_mask": 1 << part["core"]}
     cores = manifest["cores"] or 1
     return {"core_mask": 2**cores - 1} if cores > 1 else {}
 
@@ -53,12 +57,12 @@ def _cores(manifest: Any) -> dict[str, int]:
 def on_board(folder: Path, manifest: Any, part: Any) -> Session:
     if manifest["chip"] not in _LITE_CHIPS:
         raise BundleError(
-            f"Rockchip has no Python runtime for {manifest['chip']}. Use --on usb from a PC, and"
-            " the manifest with the C API on the board."
+            f"Rockchip has no Python runtime for {manifest['chip']}. Use the C runner in c/ on the"
+            " board, or --on usb from a PC."
         )
     from rknnlite.api import RKNNLite
 
-    return Session(_loaded(RKNNLite(), folder / part["file"]), part, **_cores(manifest))
+    return Session(_loaded(RKNNLite(), folder / part["file"]), part, **_cores(manifest, part))
 
 
 def on_usb(folder: Path, manifest: Any, part: Any) -> Session:
@@ -66,7 +70,9 @@ def on_usb(folder: Path, manifest: Any, part: Any) -> Session:
     from rknn.api import RKNN
 
     chip = manifest["chip"].replace("rk3588s", "rk3588")
-    return Session(_loaded(RKNN(), folder / part["file"]), part, target=chip, **_cores(manifest))
+    return Session(
+        _loaded(RKNN(), folder / part["file"]), part, target=chip, **_cores(manifest, part)
+    )
 
 
 def on_simulator(folder: Path, manifest: Any, part: Any) -> Session:
@@ -83,9 +89,15 @@ def on_simulator(folder: Path, manifest: Any, part: Any) -> Session:
             raise BundleError(f"{name} was changed, so a new build cannot stand for the file.")
     for each in (folder / source).iterdir():
         (shutil.copytree if each.is_dir() else shutil.copyfile)(each, each.name)
-    rknn = RKNN()
-    runpy.run_path("build.py")["build"](rknn, json.loads(Path("build.json").read_bytes()))
+    rknn, settings = RKNN(), json.loads(Path("build.json").read_bytes())
+    if settings["calibration_samples"] and not Path("dataset.txt").exists():
+        raise BundleError("It would have to calibrate again, and a bundle holds no samples.")
+    runpy.run_path("build.py")["build"](rknn, settings)
     return Session(rknn, part)
 
 
 RUNTIMES.update(board=on_board, usb=on_usb, simulator=on_simulator)
+PACKAGES.update(
+    rknn="the vendor's toolkit, or name its Python with --python",
+    rknnlite="the vendor's lite toolkit on the board. Elsewhere, use --on onnxruntime",
+)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from ....codegen.backend import Backend, CannotCombine, LoggedError, Shell
+from ....codegen.backend import Backend, CannotCombine, CRuntime, LoggedError, Shell
 from ....codegen.estimate import Estimate
 from ....codegen.folder import write_dataset
 from ....codegen.interface import describe_interface
@@ -16,6 +16,7 @@ from ....codegen.names import Origins
 from ....codegen.staging import Staged
 from ....files import scratch_folder
 from ....report.compilation import Interface, Stored
+from ....rewrite.target import Target
 from ..faults import KNOWN_ERRORS
 from .build import in_onnx_order
 from .log import read_crash, read_profile, read_summary
@@ -71,9 +72,14 @@ class TpuMlir(Backend):
         stored = [*_in_order(inputs, graph.inputs), *_in_order(outputs, graph.outputs)]
         return describe_interface(staged, stored, runtime)
 
+    def c_runtime(self, target: Target) -> CRuntime:
+        if self.suffix_for(target) == self.suffix:
+            return CRuntime(sorted(self.folder.glob("c/bmrt.*")), "libbmrt.so")
+        return CRuntime(sorted(self.folder.glob("c/cvirt.*")), "libcviruntime.so")
+
     def combine(self, builds: Sequence[tuple[Path, Path]], file: Path, run: Shell) -> Path | None:
         if file.suffix != self.suffix:
-            raise CannotCombine("SAIL, which chooses among a file's sizes, does not run this chip")
+            raise CannotCombine("the runners choose among the sizes of a .bmodel only")
         with scratch_folder() as scratch:  # The tool is started by a shell, with no quotes.
             copies = [
                 shutil.copyfile(x, scratch / f"{i}.bmodel") for i, (x, _) in enumerate(builds)

@@ -1,6 +1,5 @@
-"""Bundles, run by their own runner: on onnxruntime, on the simulators, and on stand-in runtimes."""
+"""Bundles, run by their own runner: on onnxruntime, the simulators and a stand-in runtime."""
 
-import ast
 import json
 import os
 import runpy
@@ -12,23 +11,24 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+from c_runner import lines_of, sanitized_runner, software_device
 from compiler_graphs import conv, error, model_of, node, normal, run, small_net
 from misfit_models import nms_detector
 from PIL import Image
 from text_models import model
 
 import npuopt
-from npuopt.codegen.bundle.folder import runner_text, write_manifest
-from npuopt.codegen.bundle.model import onnx_session
+from npuopt.codegen.bundle.folder import write_manifest
 from npuopt.codegen.bundle.self_test import excess
+from npuopt.codegen.bundle.sessions import onnx_session
 from npuopt.frontend.images import Preparation, read_image
-from npuopt.targets import get_backend, locate
+from npuopt.targets import locate
 
 CHIPS = ["rk3588", "bm1684x"]
 HOW = Preparation("bgr", "letterbox")
 STATISTICS = {"mean": (100, 110, 120), "std": (50, 60, 70)}
 
-# Each has its vendor's signatures, and computes with the model that the compiler was given.
+# It has the lite runtime's signatures, and computes with the model that the compiler was given.
 STAND_IN = """
 import json, numpy as np, onnxruntime
 from pathlib import Path
@@ -54,27 +54,14 @@ class RKNNLite:
     def release(self):
         pass
 """
-SAIL = """
-class IOMode:
-    SYSIO = 3
-class Engine:
-    def __init__(self, path, tpu_id, mode):
-        assert (type(path), tpu_id, mode) == (str, 0, 3)
-        self.model = session(path)[0]
-        manifest = json.loads((Path(path).parents[1] / "manifest.json").read_text())
-        self.names = [x["stored"]["name"] for x in manifest["sizes"][0]["parts"][0]["outputs"]]
-    def get_graph_names(self):
-        return ["model"]
-    def process(self, graph_name, input_tensors, core_list=()):
-        assert all(x.dtype == np.float32 for x in input_tensors.values())
-        return dict(sorted(zip(self.names, self.model.run(None, input_tensors))))
-"""
 
 
 @pytest.fixture(scope="module")
 def photo(tmp_path_factory):
     path = tmp_path_factory.mktemp("photos") / "照片 1.png"
-    Image.fromarray(np.random.default_rng(0).integers(0, 256, (15, 24, 3), np.uint8)).save(path)
+    for seed, file in enumerate([path, *(path.with_name(f"{x}.png") for x in range(7))]):
+        pixels = np.random.default_rng(seed).integers(0, 256, (15, 24, 3), np.uint8)
+        Image.fromarray(pixels).save(file)
     return path
 
 
@@ -83,7 +70,12 @@ def made(request, installed, photo, tmp_path_factory):
     """The bundle of a detector whose NMS is on the host."""
     target, folder = installed(request.param), tmp_path_factory.mktemp("made")
     options = npuopt.CompileOptions(bundle=folder / "bundle", cores=target.cores)
-    settings = {"data": photo, "split_host": True, "channel_order": "bgr", "resize": "letterbox"}
+    settings = {
+        "data": photo.parent,
+        "split_host": True,
+        "channel_order": "bgr",
+        "resize": "letterbox",
+    }
     result = npuopt.optimize(
         nms_detector(), target, output=folder / "m.onnx", compile=options, **settings, **STATISTICS
     )
@@ -96,9 +88,9 @@ def bundle(made, tmp_path):
     return Path(shutil.copytree(made[0], tmp_path / "my 'copy' $x"))
 
 
-def runner(folder, *words, site=""):
+def runner(folder, *words, site="", **variables):
     command = [sys.executable, str(folder / "run.py"), *map(str, words)]
-    environment = os.environ | {"PYTHONPATH": str(site)}
+    environment = os.environ | {"PYTHONPATH": str(site), **variables}
     done = subprocess.run(command, capture_output=True, text=True, env=environment)
     assert "Traceback" not in done.stderr, done.stderr
     return done.returncode, done.stdout + done.stderr
@@ -124,12 +116,12 @@ def test_a_copy_passes_and_gives_the_originals_boxes_on_the_simulator(made, bund
 @pytest.mark.vendor
 @pytest.mark.parametrize("on", ["onnxruntime", "board"])
 def test_it_runs_on_onnxruntime_and_makes_the_runtimes_calls(bundle, photo, tmp_path, on):
-    for file, text in (("rknnlite/api.py", LITE), ("sophon/sail.py", SAIL)):
-        (tmp_path / file).parent.mkdir()
-        (tmp_path / file).write_text(STAND_IN + text)
+    (tmp_path / "rknnlite").mkdir()
+    (tmp_path / "rknnlite/api.py").write_text(STAND_IN + LITE)
+    device = software_device(tmp_path, "bm1684x") if any(bundle.glob("*/*.bmodel")) else {}
 
     words = ["--self-test", photo, "-o", bundle / "out.npz", "--on", on]
-    code, said = runner(bundle, *words, site=tmp_path)
+    code, said = runner(bundle, *words, site=tmp_path, **device)
 
     assert code == 0 and f" ms on {on}" in said, said
     assert_originals_boxes(bundle / "out.npz", photo)
@@ -156,12 +148,12 @@ def test_one_changed_weight_fails_by_its_checksum_and_by_its_results(made, bundl
 
 
 @pytest.mark.vendor
-def test_mistakes_get_one_line(bundle, tmp_path):
+def test_mistakes_get_one_line(bundle, photo, tmp_path):
     np.save(tmp_path / "small.npy", np.zeros((1, 3, 4, 4)))
     (tmp_path / "text.jpg").write_text("no picture")
     on_host = ["--on", "onnxruntime"]
     for words, cause in [
-        (["--self-test"], "on the board. Elsewhere, use --on onnxruntime"),
+        ([photo], "board. Elsewhere, use --on onnxruntime"),
         (on_host, "one file for each of the inputs ['x']"),
         ([tmp_path / "small.npy", *on_host], "takes the shape [1, 3, 12, 12]"),
         ([tmp_path / "text.jpg", *on_host], "text.jpg"),
@@ -175,7 +167,7 @@ def test_mistakes_get_one_line(bundle, tmp_path):
     code, said = runner(bundle, "--self-test", *on_host)
     assert code == 1 and said.count("CHANGED") == said.count("FAILS") == 2
 
-    (bundle / "manifest.json").write_text('{"version": 2}')
+    (bundle / "manifest.json").write_text('{"version": 99}')
     assert "another version" in runner(bundle, "--self-test")[1]
 
 
@@ -215,6 +207,49 @@ def test_several_sizes_share_one_file_and_the_runner_chooses(installed, cli, pho
     assert Path(f"m.{chip}.1x3x8x8.onnx").is_file() and Path("r.1x3x16x24.json").is_file()
     assert "[1, 8, 14, 22]" in runner(Path("b"), photo, "--on", "onnxruntime")[1]
     assert "[1, 8, 6, 6]" in runner(Path("b"), photo, "--size", "2", "--on", "onnxruntime")[1]
+    if chip.startswith("bm"):
+        Image.open(photo).save("a.ppm")
+        program = sanitized_runner(Path("b").absolute())
+        ((got,),) = lines_of(program, "a.ppm", **software_device(Path.cwd(), chip))
+        ((want,),) = lines_of(sys.executable, "b/run.py", photo, "--on", "onnxruntime")
+        assert got["shape"] == want["shape"] == [1, 8, 14, 22]
+        assert error(np.array(got["values"]), np.array(want["values"])) < 1e-4
+
+
+@pytest.mark.vendor
+def test_a_small_chip_gets_a_bundle_that_simulates_with_no_sample_or_path(installed, cli):
+    python, model = locate(installed("rv1106").toolchain), small_net()[0]
+    model.graph.node[0].doc_string = model.doc_string = 'File "/home/alice/net.py", line 4'
+    onnx.helper.set_metadata_props(model.graph.node[1], {"stack": "/home/alice/net.py"})
+    onnx.save(model, "m.onnx")
+    shape = [x.dim_value for x in model.graph.input[0].type.tensor_type.shape.dim]
+    samples = np.random.default_rng(0).integers(0, 256, (8, *shape[1:]), np.uint8)
+    np.save("samples.npy", samples)
+
+    code, said = cli(
+        "m.onnx -t rv1106 --data samples.npy --std 255 --bundle b"
+        " --quantize int8 --calibration vendor"
+    )
+
+    assert code == 0, said
+    held = b"".join(file.read_bytes() for file in Path("b").rglob("*") if file.is_file())
+    rows = [x[0, 0].astype(kind).tobytes() for x in samples for kind in (np.uint8, np.float32)]
+    assert not [x for x in (b"alice", bytes(Path.cwd()), *rows) if x in held]
+    code, said = runner(Path("b"), "--self-test", "--on", "simulator", "--python", python)
+    assert code == 0 and "is off by 0 times" in said, said
+
+
+@pytest.mark.vendor
+def test_a_model_of_token_ids_gets_a_bundle(installed, tmp_path):
+    body = "rows = Gather(table, ids) y = MatMul(rows, w)"
+    tokens = model("int64[1,6] ids", body, table=(30, 16), w=(16, 16))
+    options = npuopt.CompileOptions(bundle=tmp_path / "b")
+
+    npuopt.optimize(tokens, installed("rk3588"), output=tmp_path / "m.onnx", compile=options)
+
+    (part,) = json.loads((tmp_path / "b/manifest.json").read_text())["sizes"][0]["parts"]
+    assert part["inputs"][0]["stored"]["dtype"] == "int64"
+    assert runner(tmp_path / "b", "--self-test", "--on", "onnxruntime")[0] == 0
 
 
 @pytest.mark.parametrize(
@@ -225,6 +260,7 @@ def test_several_sizes_share_one_file_and_the_runner_chooses(installed, cli, pho
         ("--bundle no/where", "does not exist"),
         ("--size 1,3,12,12 --size 1,3,12,12", "given twice"),
         ("--size 1,3,12,12 --input-shape 1,3,12,12", "leave out --input-shape"),
+        ("--bundle b --class-names mine/notes.txt", "no classes to name"),
         ("--compile --cores 4", "1 to 3 cores"),
         ("--compile --integer-io", "Add --quantize int8"),
         ("--compile --vendor-option mean_values=[1]", "Use --mean"),
@@ -250,16 +286,6 @@ def test_the_self_test_sees_lost_scores_beside_large_boxes_but_allows_rounding()
 
     assert excess(board, stored, exact, 0.02, 0) < 1 < excess(lost, stored, exact, 0.02, 0)
     assert excess(board * np.nan, stored, exact, 0.02, 0) == np.inf
-
-
-@pytest.mark.parametrize("toolchain", ["rknn1", "rknn2", "tpu-mlir"])
-def test_the_runner_is_one_file_for_an_old_python(toolchain):
-    tree = ast.parse(runner_text(get_backend(toolchain)), feature_version=(3, 7))
-
-    imports = [x for x in ast.walk(tree) if isinstance(x, ast.Import | ast.ImportFrom)]
-    assert not any(getattr(x, "level", 0) or "npuopt" in ast.unparse(x) for x in imports)
-    names = [x.name for x in tree.body if isinstance(x, ast.FunctionDef | ast.ClassDef)]
-    assert len(names) == len(set(names))
 
 
 def test_a_q_dq_part_does_not_saturate_on_the_host(tmp_path):
