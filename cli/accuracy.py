@@ -11,7 +11,7 @@ _SHOWN = 3
 
 
 def print_accuracy(accuracy: Accuracy, console: Console) -> None:
-    """The figures, the steps that were kept, and the layers that lose most."""
+    """The figures, the steps that were kept, and what to try next."""
     colour = "yellow" if accuracy.doubt else "green" if accuracy.ok else "red"
     say(console, verdict(accuracy), colour)
     steps = ", ".join(dict.fromkeys(step.step for step in accuracy.steps if step.kept))
@@ -21,8 +21,5 @@ def print_accuracy(accuracy: Accuracy, console: Console) -> None:
         say(console, f"  {loss.verdict}: {loss}")
     if more := len(accuracy.losses[_SHOWN:]):
         say(console, f"  The report has {more} more, none of them worse.")
-    worst = [layer for layer in accuracy.layers if layer.share and not layer.in_floats]
-    if shown := [f"{x.node} ({x.op_type}, {x.share:.0%})" for x in worst[:_SHOWN]]:
-        say(console, f"  Losing most: {', '.join(shown)}")
     if accuracy.advice:
         say(console, f"  {accuracy.advice}", "red")

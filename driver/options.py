@@ -323,10 +323,10 @@ class QuantizeOptions(Checked):
         needs="quantize",
     )
     max_slowdown: float = option(
-        15,
+        100,
         INT8,
         "PERCENT",
-        help="the time that layers in floats may add",
+        help="the time that layers in floats may add, where the limit needs them",
         read=float,
         within=_ANY_SIZE,
         needs="quantize",

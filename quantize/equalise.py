@@ -44,7 +44,7 @@ def equalise(
             reach[result] = np.minimum(reach[result], layer.cap)
             np.minimum.at(most, channels[result], layer.cap / reach[result])
             least[channels[result][statistics[result].reach >= layer.cap]] = 1
-        if (linear := layer.linear) and has_channels(linear, statistics) and layer.has_integer_form:
+        if (linear := layer.linear) and has_channels(network, layer) and layer.has_integer_form:
             terms.append(_WeightNoise.of(network, layer, linear, channels, statistics, weight))
     for group in groups:
         levels = 127 if not network.chip.zero_points and statistics[group[0]].span()[0] < 0 else 255
@@ -83,7 +83,7 @@ def _sensitivities(network: Network, statistics: Statistics) -> Gains:
         if result not in power:
             continue
         after = weight[result] * (_active(statistics[result]) if layer.cap else 1)
-        if linear and has_channels(linear, statistics):
+        if linear and has_channels(network, layer):
             matrix = linear.weights.matrix
             reaching = after.reshape(len(matrix), 1, -1).astype("f4") @ matrix**2
             weight[linear.x] += reaching.reshape(-1, linear.taps).sum(axis=1)

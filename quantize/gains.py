@@ -34,19 +34,25 @@ def scaled_weights(layer: FusedLayer, linear: Linear, gains: Mapping[ir.Value, A
     return Weights(matrix, bias.astype(np.float32))
 
 
-def has_channels(linear: Linear, statistics: Statistics) -> bool:
-    on_axis_1 = linear.window is not None or len(statistics[linear.x].shape) == 2
-    return on_axis_1 and linear.takes_bias
+def has_channels(network: Network, layer: FusedLayer) -> bool:
+    """Whether the statistics of the layer's input and result are for its own channels."""
+    if (linear := layer.linear) is None:
+        return False
+    if linear.window is not None or len(linear.x.shape or ()) == 2:
+        return True
+    return network.sequences.issuperset((linear.x, layer.outputs[0]))
 
 
 def _sources(
-    layer: FusedLayer, statistics: Statistics
+    network: Network, layer: FusedLayer, statistics: Statistics
 ) -> list[list[tuple[ir.Value, Array]]] | None:
     """For each output of a layer that gains pass through, the input channels that make it up."""
     head, inputs = layer.head, list(layer.inputs)
     if not all(v in statistics and len(statistics[v].shape) > 1 for v in (*inputs, *layer.outputs)):
         return None
     if not layer.has_integer_form or len(layer.nodes) > 1 + (layer.cap is not None):
+        return None
+    if not network.sequences.isdisjoint((*inputs, *layer.outputs)):
         return None
     shapes = [statistics[value].shape for value in inputs]
     after, whole = statistics[layer.outputs[0]].shape, np.arange(shapes[0][1])
@@ -82,10 +88,10 @@ def channel_numbers(network: Network, statistics: Statistics) -> tuple[Gains, in
     for layer in network.layers:
         linear, result = layer.linear, layer.outputs[0]
         try:
-            sources = _sources(layer, statistics)
+            sources = _sources(network, layer, statistics)
         except Declined:
             sources = None
-        if linear and has_channels(linear, statistics) and not linear.only_selects:
+        if linear and has_channels(network, layer) and not linear.only_selects:
             ids[result] = np.arange(count, count + len(ids[result]))
             count += len(ids[result])
         elif sources is None:

@@ -58,11 +58,17 @@ class TensorGrid:
         """This grid with steps that are `factor` times as long."""
         return replace(self, scale=_single(self.scale * factor))
 
-    def round(self, data: Array) -> Array:
-        """The nearest numbers of the grid, as QuantizeLinear and DequantizeLinear give them."""
+    def round(self, data: Array, cap: float | None = None) -> Array:
+        """The nearest numbers of the grid, as QuantizeLinear and DequantizeLinear give them.
+
+        With a `cap`, those to the data once it is clipped to lie from zero to that.
+        """
+        least, greatest = self.steps
+        if cap is not None:
+            least, greatest = 0, round(min(greatest, cap / self.scale))
         steps = np.asarray(data / np.float32(self.scale))
         np.rint(steps, out=steps)
-        np.clip(steps, *self.steps, out=steps)
+        steps.clip(np.float32(least), np.float32(greatest), out=steps)
         steps *= np.float32(self.scale)
         return steps
 

@@ -20,9 +20,11 @@ from ..irgraph.query import (
     is_op,
     operand,
     optional_operand,
+    other_operand,
     require,
 )
 from ..irgraph.views import Conv, Window
+from ..rewrite.fusions import bias_adder, is_row
 from ..verify.runtime import run_node
 
 OPERATORS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
@@ -43,6 +45,7 @@ class Linear:
     node: ir.Node
     weights: Weights
     window: Window | None  # None for a dense layer.
+    adder: ir.Node | None = None  # The Add that holds a MatMul's bias.
 
     @classmethod
     def of(cls, node: ir.Node) -> Linear | None:
@@ -57,13 +60,15 @@ class Linear:
     @classmethod
     def _dense(cls, node: ir.Node) -> Linear:
         stored, given = constant(node.inputs[1]), optional_operand(node, 2)
+        if adder := bias_adder(node):
+            given = other_operand(adder, node.outputs[0])
         settings = [argument(node, name, 1) for name in ("alpha", "beta")]
         require(stored.ndim == 2 and stored.size, "its weight is no matrix")
         require(settings == [1, 1] and not argument(node, "transA"), "it is no plain product")
         matrix = stored if argument(node, "transB") else stored.T
         bias = np.zeros(1, np.float32) if given is None else constant(given)
-        require(bias.ndim < 2 or len(bias) == 1, "its bias differs from row to row")
-        return cls(node, Weights(matrix[None], np.resize(bias, len(matrix))), None)
+        require(is_row(bias), "its bias differs from row to row")
+        return cls(node, Weights(matrix[None], np.resize(bias, len(matrix))), None, adder)
 
     @classmethod
     def _conv(cls, node: ir.Node) -> Linear:
@@ -85,9 +90,9 @@ class Linear:
         return int(np.prod(self.window.kernel)) if self.window else 1
 
     @property
-    def takes_bias(self) -> bool:
-        """Whether the operator can have a bias, be it given or not."""
-        return self.node.op_type != "MatMul"
+    def last(self) -> ir.Node:
+        """The node that gives the sum with its bias."""
+        return self.adder or self.node
 
     @property
     def channel_axis(self) -> int:
@@ -124,12 +129,14 @@ class Linear:
             matrix = matrix[0].T
         return np.ascontiguousarray(matrix.reshape(sizes))
 
-    def product(self, x: Array, stored: Array) -> Array:
-        """The result without a bias, for a weight in the node's layout."""
+    def product(self, x: Array, stored: Array, bias: Array | None = None) -> Array:
+        """The result for a weight in the node's layout, and this bias instead of the node's."""
         values = {self.x: x, operand(self.node, 1): stored}
-        if (bias := optional_operand(self.node, 2)) is not None:
-            values[bias] = np.zeros_like(constant(bias))
+        if (slot := optional_operand(self.node, 2)) is not None:
+            values[slot] = np.zeros_like(self.weights.bias) if bias is None else bias
         result: Array = run_node(self.node, values)[0]
+        if slot is None and bias is not None:
+            result += self.along_channels(bias)
         return result
 
     def along_channels(self, numbers: Array) -> Array:
@@ -154,6 +161,7 @@ class Linear:
         index: Any = (batch, slice(None), *starts, *taps)
         return np.asarray(views[index].reshape(len(places), -1))
 
-    def rows(self, result: Array) -> Array:
-        """The result with one row of channels for each of its places."""
-        return np.moveaxis(result, self.channel_axis, -1).reshape(-1, len(self.weights.bias))
+    def rows(self, result: Array, places: Array) -> Array:
+        """A row of channels for each of these places of the result."""
+        by_place = np.atleast_2d(np.moveaxis(result, self.channel_axis, -1))
+        return np.asarray(by_place[np.unravel_index(places, by_place.shape[:-1])])

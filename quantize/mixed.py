@@ -3,45 +3,44 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import replace
-from functools import partial
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_ir as ir
 
 from ..irgraph.query import is_op
-from ..rewrite.target import Target
-from ..tasks import Tasks
-from ..verify.inputs import Sample
 from ..verify.runtime import Data
-from .network import FusedLayer, Network
+from .gains import scaled_weights
+from .network import FusedLayer, Network, Values, is_real
 from .scheme import Scheme
+from .statistics import Statistics
+from .timing import Timer
 from .traps import Trap
 
-_MOST_PROBES = 64  # Each runs the rest of the network.
-_LEAST_SHARE = 0.02
+# For the sample of this index: how far the second outputs are from the first.
+Divergence = Callable[[int, Sequence[Data], Sequence[Data]], float]
+
+_MOST_PROBES = 48  # Each runs the rest of the network.
+_WEIGHT_NOISE = 0.3  # The share of it that compensated rounding leaves.
+_LEAST_SHARE = 1e-3
 
 
-class Timer:
-    """The target's estimate of a network's time, in microseconds."""
+@dataclass(frozen=True)
+class Noise:
+    """One rounding's share of the loss. It goes when all of `layers` run in floats."""
 
-    def __init__(self, network: Network, target: Target) -> None:
-        self.network, engine = network, target.engine
-        precisions = target.precisions[0], "int8"
-        self.times = {x: [engine.nodes(x.nodes, p) for p in precisions] for x in network.layers}
-        self.casts = {value: engine.cast(value) for value in network.tensors}
-        self.outputs = {v: [engine.output(v, p) for p in precisions] for v in network.graph.outputs}
+    share: float
+    layers: frozenset[FusedLayer]
 
-    def __call__(self, integer: Collection[FusedLayer]) -> float:
-        """The time when just these layers run in integers."""
-        maker, readers = self.network.maker, self.network.readers
-        total = sum(times[layer in integer] for layer, times in self.times.items())
-        total += sum(times[maker.get(value) in integer] for value, times in self.outputs.items())
-        for value, cast in self.casts.items():
-            kinds = {layer in integer for layer in (maker.get(value), *readers[value]) if layer}
-            total += cast if len(kinds) > 1 else 0
-        return total
+
+@dataclass(frozen=True)
+class Lift:
+    """More layers in floats, with what they are estimated to cost and to leave."""
+
+    layers: frozenset[FusedLayer]
+    microseconds: float  # Of the whole network.
+    loss_left: float  # As a share of the loss without them.
 
 
 def may_float(network: Network, layer: FusedLayer) -> bool:
@@ -67,36 +66,31 @@ def float_tail(network: Network, trap: Trap) -> set[FusedLayer]:
     return tail if all(may_float(network, each) for each in tail) else set()
 
 
-def by_name(network: Network, sample: Sample, outputs: Sequence[Data]) -> Sample:
-    """A sample's inputs and outputs, as tasks read them."""
-    return {**sample, **{str(value.name): x for value, x in zip(network.graph.outputs, outputs)}}
-
-
 def loss_shares(
-    scheme: Scheme, tasks: Tasks, samples: Sequence[Sample], done: Callable[[float], None]
+    scheme: Scheme, runs: Sequence[Values], divergence: Divergence, done: Callable[[float], None]
 ) -> dict[FusedLayer, float]:
-    """Each integer layer's share of the divergence.
+    """Each integer layer's share of the divergence, from how far it alone moves the outputs.
 
-    The network is run in integers up to a layer and in floats after it. A layer's part is how far
-    the outputs move when it joins the integers.
+    After other integer layers, a coarse rounding would hide behind an earlier one. So the scheme's
+    weights must not be fitted to those layers' errors.
     """
     network, floats = scheme.network, replace(scheme, integer=set())
     probed = [x for x in network.layers if x in scheme.integer and _rounds(scheme, x)]
     groups = np.array_split(np.arange(len(probed)), min(len(probed), _MOST_PROBES) or 1)
-    ending = {probed[group[-1]]: [probed[i] for i in group] for group in groups if len(group)}
-    runs = [network.feeds(sample) for sample in samples]
-    before, parts = floats.finish([dict(values) for values in runs]), dict[FusedLayer, float]()
+    starting = {probed[group[0]]: [probed[i] for i in group] for group in groups if len(group)}
+    expected, parts = floats.finish([dict(values) for values in runs]), dict[FusedLayer, float]()
     for index, layer in enumerate(network.walk(runs)):
         done(1 - (1 - index / len(network.layers)) ** 2)
-        scheme.step(layer, runs)
-        if group := ending.get(layer):
-            after = floats.finish([dict(values) for values in runs], index + 1)
-            named = (map(partial(by_name, network), samples, each) for each in (before, after))
-            moved = sum(map(tasks.divergence, *named))
+        if group := starting.get(layer):
+            copies = [dict(values) for values in runs]
+            for later in network.walk(copies, index):
+                (scheme if later in group else floats).step(later, copies)
+            results = map(network.outputs, copies)
+            moved = min(sum(map(divergence, range(len(runs)), expected, results)), 1e30)
             parts |= dict.fromkeys(group, moved / len(group))
-            before = after
+        floats.step(layer, runs)
     total = sum(parts.values())
-    return {layer: part / total for layer, part in parts.items()} if 0 < total < np.inf else {}
+    return {layer: part / total for layer, part in parts.items()} if total > 0 else {}
 
 
 def _rounds(scheme: Scheme, layer: FusedLayer) -> bool:
@@ -104,41 +98,81 @@ def _rounds(scheme: Scheme, layer: FusedLayer) -> bool:
     return averages or not layer.keeps_scale or not scheme.is_stored(layer.inputs[0])
 
 
-def choose_lifts(
-    scheme: Scheme, shares: Mapping[FusedLayer, float], timer: Timer, most_time: float
-) -> set[FusedLayer]:
-    """The layers to run in floats, taken by share of the loss over time added."""
-    network, lifted = scheme.network, set[FusedLayer]()
-    worst = sorted(shares, key=lambda layer: -shares[layer])[:_MOST_PROBES]
-    units = [_with_movers(network, layer) for layer in worst if may_float(network, layer)]
-    # Neighbours in floats spare the conversions between them.
-    units += [a | b for a in units[:16] for b in units[:16] if _feeds(a, b)]
-    while True:
-        now, offers = timer(scheme.integer - lifted), []
-        for index, unit in enumerate(units):
-            share = math.fsum(shares.get(layer, 0) for layer in unit - lifted)
-            rest = scheme.integer - lifted - unit
-            # What the user asked for is a model in integers.
-            time = timer(rest) if share and not rest.isdisjoint(shares) else np.inf
-            if time <= most_time and (share >= _LEAST_SHARE or time <= now):
-                offers.append((share / max(time - now, 1e-3 * now, 1e-9), -index))
-        if not offers:
-            return lifted & scheme.integer
-        lifted |= units[-max(offers)[1]]
+def noises(
+    scheme: Scheme, statistics: Statistics, shares: Mapping[FusedLayer, float]
+) -> list[Noise]:
+    """Each layer's share, divided among its roundings by the errors that they add to its result.
+
+    A layer in floats ends only its weights' error: its result is still rounded for its readers.
+    """
+    found = []
+    for layer, share in shares.items():
+        fresh = [v for v in layer.inputs if is_real(v) and not scheme.is_stored(v)]
+        errors = {v: scheme.grids[v].scale ** 2 for v in (*fresh, *layer.outputs)}
+        own = 0.0
+        if linear := layer.linear:
+            matrix = scaled_weights(layer, linear, scheme.gains).matrix
+            variance = statistics[linear.x].variance * scheme.gains.get(linear.x, 1.0) ** 2
+            step = np.mean(scheme.weights[layer].grid.scale.astype(np.float64) ** 2)
+            own = float(_WEIGHT_NOISE * step * variance.mean() * matrix.shape[2])
+            if fresh:
+                errors[linear.x] *= float(np.square(matrix).sum(axis=2).mean())
+        total = own + sum(errors.values())
+        found.append(Noise(share * own / total, frozenset([layer])))
+        found += [
+            Noise(share * error / total, frozenset(_rounders(scheme, value)))
+            for value, error in errors.items()
+            if value not in scheme.pictures
+        ]
+    return [noise for noise in found if noise.share > 0]
 
 
-def _feeds(first: set[FusedLayer], second: set[FusedLayer]) -> bool:
-    made: set[ir.Value] = {value for layer in first for value in layer.outputs}
-    return first != second and any(not made.isdisjoint(layer.inputs) for layer in second)
-
-
-def _with_movers(network: Network, layer: FusedLayer) -> set[FusedLayer]:
-    """The layer, and what only moves its result to the outputs and would round it again."""
-    unit, pending = {layer}, list(layer.outputs)
+def _rounders(scheme: Scheme, value: ir.Value) -> set[FusedLayer]:
+    """The integer layers that round the tensor, or would after it has only been moved."""
+    network, pending = scheme.network, [value]
+    found = {network.maker[value]} if value in network.maker else set()
     while pending:
-        for reader in network.readers[value := pending.pop()]:
-            moves = reader.keeps_scale or is_op(reader.head, "Concat")
-            if moves and network.is_result(value) and reader not in unit:
-                unit.add(reader)
+        for reader in network.readers[pending.pop()]:
+            if reader not in found and (reader.keeps_scale or is_op(reader.head, "Concat")):
                 pending += reader.outputs
+            found.add(reader)
+    return found & scheme.integer
+
+
+def lifts(scheme: Scheme, found: Sequence[Noise], timer: Timer) -> Iterator[Lift]:
+    """Ever more layers in floats, each time those that end most of the loss for their time."""
+    network, integer, time = scheme.network, set(scheme.integer), timer.of(scheme)
+    left = [noise for noise in found if noise.layers & integer]
+    whole = math.fsum(noise.share for noise in left)
+    while left:
+        offers = []
+        for index, noise in enumerate(left):
+            unit = noise.layers & integer
+            if noise.share < _LEAST_SHARE * whole or not all(may_float(network, x) for x in unit):
+                continue
+            unit = _with_neighbours(network, integer, unit, timer)
+            rest = integer - unit
+            ended = math.fsum(each.share for each in left if rest.isdisjoint(each.layers))
+            # What the user asked for is a model in integers.
+            if any(layer.linear for layer in rest):
+                added = timer.added(integer, unit)
+                offers.append((ended / max(added, 1e-3 * time, 1e-9), -index, added, unit))
+        if not offers:
+            return
+        *_, added, unit = max(offers, key=lambda offer: offer[:2])
+        integer, time = integer - unit, time + added
+        left = [noise for noise in left if noise.layers & integer]
+        power = math.fsum(noise.share for noise in left) / whole
+        yield Lift(frozenset(scheme.integer - integer), time, math.sqrt(power))
+
+
+def _with_neighbours(
+    network: Network, integer: set[FusedLayer], unit: frozenset[FusedLayer], timer: Timer
+) -> frozenset[FusedLayer]:
+    """The layers, and those beside them that take less time in floats than their conversions."""
+    values = [value for layer in unit for value in (*layer.inputs, *layer.outputs)]
+    beside = {x for v in values for x in (network.maker.get(v), *network.readers[v]) if x}
+    for layer in sorted(beside & integer - unit, key=lambda layer: layer.name):
+        if may_float(network, layer) and timer.added(integer - unit, [layer]) < 0:
+            unit |= {layer}
     return unit

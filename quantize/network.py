@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import onnx_ir as ir
 
-from ..irgraph.kinds import SETTINGS, UNARY
+from ..irgraph.kinds import SETTINGS
 from ..irgraph.query import (
     Declined,
     argument,
@@ -18,25 +18,21 @@ from ..irgraph.query import (
     is_op,
     is_tensor,
     operand,
-    operands,
-    other_operand,
     reads,
-    scalar,
     sole_reader,
     static_shape,
-    used_once,
     used_outputs,
 )
-from ..irgraph.views import Pad, Resize, clip_bounds
+from ..irgraph.views import Pad, Resize
+from ..rewrite.fusions import bias_adder, cap_of, layers_of
 from ..rewrite.integers import Integers
 from ..verify.runtime import Data, run_node
 from .linear import OPERATORS, Linear
+from .tokens import among_tokens
 
 Values = dict[ir.Value, Data]
 
-_TAKES_RELU = (*OPERATORS, "Add", "BatchNormalization", "Mul", "Sub")
 _CURVES = ("Clip", "Elu", "HardSigmoid", "HardSwish", "Sigmoid", "Softplus", "Tanh")
-_LONGEST_GATE = 4  # Nodes between an activation's input and its Mul, as in GELU.
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,11 +58,16 @@ class FusedLayer:
         """The name of its first result."""
         return str(self.outputs[0].name)
 
-    def run(self, values: Mapping[ir.Value, Data], head_result: Data = None) -> list[Data]:
-        """The outputs, in floats. `head_result` takes the place of running the first node."""
+    @property
+    def epilogue(self) -> tuple[ir.Node, ...]:
+        """The nodes after a linear layer's sum."""
+        return self.nodes[self.nodes.index(self.linear.last) + 1 :] if self.linear else ()
+
+    def run(self, values: Mapping[ir.Value, Data], summed: Data = None) -> list[Data]:
+        """The outputs, in floats. `summed` takes the place of a linear layer's sum and bias."""
         known, nodes = dict(values), self.nodes
-        if head_result is not None:
-            known[self.head.outputs[0]], nodes = head_result, nodes[1:]
+        if self.linear and summed is not None:
+            known[self.linear.last.outputs[0]], nodes = summed, self.epilogue
         for node in nodes:
             arguments = {
                 v: known[v] if v.const_value is None else v.const_value.numpy() for v in reads(node)
@@ -85,7 +86,13 @@ class Network:
 
     def __init__(self, graph: ir.Graph, chip: Integers) -> None:
         self.graph, self.chip = graph, chip
-        self.layers = [_layer(nodes, chip) for nodes in _fused(graph) if used_outputs(nodes[-1])]
+        self.layers = [_layer(nodes, chip) for nodes in layers_of(graph) if used_outputs(nodes[-1])]
+        self.among_tokens = among_tokens(graph) if chip.float_products else set()
+        self.layers = [self._beside_tokens(layer) for layer in self.layers]
+        ends = [(x.linear, v) for x in self.layers if x.linear for v in (x.linear.x, x.outputs[0])]
+        # The tensors of more than two axes whose channels are the last, as dense layers have them.
+        self.sequences = {value for _, value in ends if len(value.shape or ()) > 2}
+        self.sequences -= {value for linear, value in ends if linear.window}
         self.maker = {value: layer for layer in self.layers for value in layer.outputs}
         self.tensors = [v for v in (*graph.inputs, *self.maker) if is_real(v)]
         self.readers: dict[ir.Value, list[FusedLayer]] = {
@@ -100,6 +107,23 @@ class Network:
             weighs = layer.linear is not None and layer.linear.is_trained
             if weighs or not self._before_weights.isdisjoint(layer.outputs):
                 self._before_weights.update(layer.inputs)
+
+    def _beside_tokens(self, layer: FusedLayer) -> FusedLayer:
+        """Among tokens, only products and the activation between two of them run in integers.
+
+        Norms and attention run in floats, so integers around them would spare no conversion, and
+        a few loud channels leave the residual stream no steps.
+        """
+        if layer.linear or layer.head not in self.among_tokens:
+            return layer
+        if layer.is_table and self.chip.batched_products:
+            before = layer.inputs[0].producer()
+            is_after = before is not None and (
+                Linear.of(before) or any(bias_adder(x) is before for x in before.predecessors())
+            )
+            if is_after and all(map(Linear.of, layer.outputs[0].consumers())):
+                return layer
+        return replace(layer, has_integer_form=False, keeps_scale=False)
 
     def is_result(self, value: ir.Value) -> bool:
         """Whether only decoding lies between the tensor and the outputs."""
@@ -127,65 +151,13 @@ class Network:
         return [values[value] for value in self.graph.outputs]
 
 
-def _fused(graph: ir.Graph) -> list[tuple[ir.Node, ...]]:
-    """The nodes of each layer, in the order of their last nodes."""
-    ending: dict[ir.Node, tuple[ir.Node, ...]] = {}
-    for node in graph:
-        inner = _gate_of(node, ending) or _host_of(node, ending)
-        ending[node] = (*(n for last in inner for n in ending.pop(last)), node)
-    return list(ending.values())
-
-
-def _host_of(node: ir.Node, ending: Mapping[ir.Node, tuple[ir.Node, ...]]) -> list[ir.Node]:
-    """The node whose layer also does this one's work: a Relu, a bias or a GELU's last factor."""
-    computed = [value for value in operands(node) if not is_constant(value)]
-    if len(computed) != 1 or not used_once(computed[0]):
-        return []
-    last = computed[0].producer()
-    if last is None or len(last.outputs) != 1:
-        return []
-    nodes = ending[last]
-    if _cap(node) is not None:
-        fuses = is_op(nodes[0], *_TAKES_RELU) and (len(nodes) == 1 or is_op(last, "Add"))
-    elif is_op(node, "Add"):
-        fuses = is_op(last, "MatMul") and is_constant(last.inputs[1])
-    else:
-        is_factor = is_op(node, "Mul") and scalar(other_operand(node, computed[0])) is not None
-        fuses = is_factor and is_op(last, "Mul") and len(nodes) > 2
-    return [last] if fuses else []
-
-
-def _gate_of(node: ir.Node, ending: Mapping[ir.Node, tuple[ir.Node, ...]]) -> list[ir.Node]:
-    """For the Mul of x * f(x), the nodes of f: a chip looks the whole up in one table."""
-    if not is_op(node, "Mul"):
-        return []
-    for x, value in (operands(node), operands(node)[::-1]):
-        gate: list[ir.Node] = []
-        while len(gate) < _LONGEST_GATE and used_once(value) and (step := value.producer()):
-            computed = [v for v in operands(step) if scalar(v) is None]
-            is_known = is_op(step, *UNARY, "Add", "Div", "Mul")
-            if len(computed) != 1 or is_constant(computed[0]) or not is_known:
-                break
-            gate.insert(0, step)
-            if (value := computed[0]) is x:
-                return [each for each in gate if each in ending]  # A Clip has joined its Add.
-    return []
-
-
-def _cap(node: ir.Node) -> float | None:
-    if is_op(node, "Clip") and all(map(is_constant, operands(node)[1:])):
-        low, high = clip_bounds(node)
-        return None if low != 0 else math.inf if high is None else float(high)
-    return math.inf if is_op(node, "Relu") else None
-
-
 def _layer(nodes: tuple[ir.Node, ...], chip: Integers) -> FusedLayer:
     head, inner = nodes[0], {value for node in nodes for value in node.outputs}
     read = dict.fromkeys(value for node in nodes for value in reads(node))
     inputs = tuple(value for value in read if value not in inner and not is_constant(value))
     outputs = tuple(used_outputs(nodes[-1]))
     linear = Linear.of(head) if is_real(outputs[0]) else None
-    is_gate = len(nodes) > 1 and not is_op(head, *OPERATORS) and _cap(nodes[-1]) is None
+    is_gate = len(nodes) > 1 and not is_op(head, *OPERATORS) and cap_of(nodes[-1]) is None
     is_table = len(inputs) == 1 and (is_gate or (is_op(head, *_CURVES) and len(nodes) == 1))
     try:
         fits = is_gate or _has_integer_form(head, linear, chip)
@@ -194,7 +166,9 @@ def _layer(nodes: tuple[ir.Node, ...], chip: Integers) -> FusedLayer:
     fits = fits and all(map(is_real, outputs)) and any(map(is_real, inputs))
     moves = head.op_type in chip.keeps_scale and not is_gate and is_real(operand(head))
     keeps_scale = fits and (moves or (linear is not None and linear.only_selects))
-    return FusedLayer(nodes, inputs, outputs, linear, fits, keeps_scale, is_table, _cap(nodes[-1]))
+    return FusedLayer(
+        nodes, inputs, outputs, linear, fits, keeps_scale, is_table, cap_of(nodes[-1])
+    )
 
 
 def _has_integer_form(node: ir.Node, linear: Linear | None, chip: Integers) -> bool:
@@ -207,8 +181,9 @@ def _has_integer_form(node: ir.Node, linear: Linear | None, chip: Integers) -> b
     if node.op_type not in chip.operators:
         return False
     if node.op_type in OPERATORS:
+        ranks = (2, 3, 4) if chip.batched_products else (2,)
         return linear is not None and (
-            bool(linear.window) or chip.batched_products or len(sizes) == 2
+            bool(linear.window) or len(operand(node).shape or ()) in ranks
         )
     if is_op(node, "AveragePool", "GlobalAveragePool", "GlobalMaxPool", "MaxPool"):
         window = math.prod(argument(node, "kernel_shape") or sizes[2:])

@@ -15,6 +15,7 @@ from .network import FusedLayer, Network
 from .ranges import Range, Table
 from .scales import Grids
 from .scheme import Scheme
+from .smoothing import can_smooth
 from .statistics import Statistics
 
 
@@ -61,6 +62,11 @@ def _spread(table: Table, network: Network, statistics: Statistics) -> Gains:
     listed = {
         value: table.gains[str(value.name)] for value in channels if value.name in table.gains
     }
+    smoothed = {
+        value: np.array(listed.pop(value), np.float32)
+        for value in list(listed)
+        if can_smooth(network, value) and len(listed[value]) == len(channels[value])
+    }
     for value, numbers in listed.items():
         if len(numbers) == len(channels[value]):
             gain[channels[value]] = numbers
@@ -71,14 +77,15 @@ def _spread(table: Table, network: Network, statistics: Statistics) -> Gains:
                 f"The range table's gains for {value.name!r} do not suit this model. Leave `gains`"
                 " as npuopt wrote it, or write a new table by leaving out --ranges."
             )
-    return by_tensor(channels, gain)
+    return by_tensor(channels, gain) | smoothed
 
 
 def table_of(scheme: Scheme, groups: Sequence[Sequence[ir.Value]], able: set[FusedLayer]) -> Table:
     """The table that gives this scheme's grids again. Tensors that share a grid have one entry."""
     grids = {str(group[0].name): scheme.grids[group[0]] for group in groups}
     layers = scheme.network.layers
-    made = [x.outputs[0] for x in layers if x.linear and x.outputs[0] in scheme.gains]
+    makers = [x for x in layers if x.linear or scheme.muls(x, x.outputs)]
+    made = [value for layer in makers for value in layer.outputs if value in scheme.gains]
     return Table(
         {name: Range(*g.span, g.scale, g.zero_point, g.dtype) for name, g in grids.items()},
         [layer.name for layer in layers if layer in able and layer not in scheme.integer],

@@ -84,21 +84,28 @@ def compensated(matrix: Array, grid: WeightGrid, bounds: Bounds, x: Array, y: Ar
     """
     steps = matrix / grid.scale
     least, greatest = bounds
-    left = y / grid.scale.swapaxes(1, 2) - x @ steps.swapaxes(1, 2)
     examples, width = x.shape[1:]
+    blocks = np.array_split(np.arange(width), math.ceil(width / _WIDEST))
+    left = y / grid.scale.swapaxes(1, 2)
+    if blocks[1:]:
+        left -= x @ steps.swapaxes(1, 2)
     # Few examples for many weights would fit their accidents.
     caution = _DAMPING + width / examples
-    for columns in np.array_split(np.arange(width), math.ceil(width / _WIDEST)):
+    for columns in blocks:
         part = slice(columns[0], columns[-1] + 1)
         inputs, old = np.ascontiguousarray(x[..., part]), steps[..., part].copy()
-        gram = (inputs.swapaxes(1, 2) @ inputs).astype(np.float64)
+        gram, pull = inputs.swapaxes(1, 2) @ inputs, inputs.swapaxes(1, 2) @ left
+        if not blocks[1:]:  # The same as taking the weights' sums from `left`, in far less time.
+            pull -= gram @ old.swapaxes(1, 2)
+        gram = gram.astype(np.float64)
         diagonal = np.arange(len(columns))
         energy = gram[:, diagonal, diagonal]
         floor = 1e-3 * energy.mean(axis=1, keepdims=True) + 1e-6 * energy.mean() + 1e-12
         gram[:, diagonal, diagonal] += caution * energy + floor
-        pull, limits = inputs.swapaxes(1, 2) @ left, (least[..., part], greatest[..., part])
+        limits = least[..., part], greatest[..., part]
         steps[..., part] = _nearest_plane(old, gram, pull, limits)
-        left -= inputs @ (steps[..., part] - old).swapaxes(1, 2)
+        if columns is not blocks[-1]:
+            left -= inputs @ (steps[..., part] - old).swapaxes(1, 2)
     return np.asarray(steps)
 
 

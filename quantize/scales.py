@@ -8,14 +8,16 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 import onnx_ir as ir
 
+from ..irgraph.kinds import MOVES
 from ..irgraph.query import Array, is_op
 from ..rewrite.integers import Integers
 from .grid import Span, TensorGrid
 from .network import FusedLayer, Network
-from .statistics import Histogram, Statistics
+from .statistics import Channels, Histogram, Statistics
 
 Grids = dict[ir.Value, TensorGrid]
 
+_EVERYTHING = (-math.inf, math.inf)
 _FACTORS = 2.0 ** np.linspace(-2.5, 1.5, 33)
 # A new sample is taken for a known one that is louder or fainter, by this many swings.
 _SWINGS = {-1.0: 0.3, 0.0: 0.4, 1.0: 0.24, 2.0: 0.06}
@@ -68,12 +70,13 @@ def choose_grids(
     statistics: Statistics,
     gains: Mapping[ir.Value, Array],
     counts: Mapping[ir.Value, Histogram] | None,
+    needed: Mapping[ir.Value, Span],
 ) -> Grids:
     """Grids over the greatest numbers seen or, with `counts`, those of least expected error."""
     grids: Grids = {}
     for group in groups:
         spans = {value: statistics[value].span(gains.get(value, 1.0)) for value in group}
-        felt = {value: _felt(network, value, span) for value, span in spans.items()}
+        felt = {value: _felt(network, value, span, needed) for value, span in spans.items()}
         span = _union(np.clip(spans[value], *felt[value]) for value in group)
         if counts is not None and group[0] in counts:
             # The peaks of a result are the answer, however few they are.
@@ -89,23 +92,50 @@ def _union(spans: Iterable[Span | Array]) -> Span:
     return float(min(lows)), float(max(highs))
 
 
-def _felt(network: Network, value: ir.Value, span: Span) -> Span:
-    """The bounds that the tensor never passes, or past which its reader, say a SiLU, is flat."""
-    maker, readers = network.maker.get(value), network.readers[value]
-    if maker is None or maker.keeps_scale or is_op(maker.head, "HardSigmoid", "Sigmoid", "Tanh"):
-        return span  # A family's first tensor speaks for it, and an input is what it is.
-    bounds = (-math.inf, math.inf) if maker.cap is None else (0.0, maker.cap)
-    if len(readers) != 1 or value.is_graph_output() or not readers[0].is_table:
-        return bounds
-    x = np.linspace(*span, 1025, dtype=np.float32)
-    y = readers[0].run({value: x})[0].ravel()
+def needed_spans(
+    network: Network, statistics: Statistics, of_outputs: Mapping[str, Span]
+) -> dict[ir.Value, Span]:
+    """For each tensor that has one, the span outside which its values change no answer.
+
+    It comes from the task, or from an activation that goes flat, and passes back through layers
+    that only move numbers.
+    """
+    needed: dict[ir.Value, Span] = {}
+    for value in reversed(network.tensors):
+        spans = [_read_by(x, statistics[value], needed) for x in network.readers[value]]
+        if value.is_graph_output():
+            spans.append(of_outputs.get(str(value.name), _EVERYTHING))
+        if spans and (span := _union(spans)) != _EVERYTHING:
+            needed[value] = span
+    return needed
+
+
+def _read_by(reader: FusedLayer, channels: Channels, needed: Mapping[ir.Value, Span]) -> Span:
+    if len(reader.nodes) == 1 and is_op(reader.head, *MOVES, "Concat", "MaxPool"):
+        return _union(needed.get(value, _EVERYTHING) for value in reader.outputs)
+    if not reader.is_table or not channels.is_finite:
+        return _EVERYTHING
+    x = np.linspace(*channels.span(), 1025, dtype=np.float32)
+    y = reader.run({reader.inputs[0]: x})[0].ravel()
     # A sixteenth of a step of the result. Unlike a rounding error, this one does not cancel.
     slack = np.ptp(y) / 255 / 16
     first, last = (np.argmax(np.abs(end - end[0]) > slack) for end in (y, y[::-1]))
     return (
-        float(x[first - 1]) if first > 1 else bounds[0],
-        float(x[-last]) if last > 1 else bounds[1],
+        float(x[first - 1]) if first > 1 else -math.inf,
+        float(x[-last]) if last > 1 else math.inf,
     )
+
+
+def _felt(network: Network, value: ir.Value, span: Span, needed: Mapping[ir.Value, Span]) -> Span:
+    """The bounds that the tensor never passes, or past which no answer changes."""
+    maker = network.maker.get(value)
+    if maker is None:
+        return span  # An input is what it is.
+    if maker.keeps_scale or is_op(maker.head, "HardSigmoid", "Sigmoid", "Tanh"):
+        bounds = span  # A family's first tensor speaks for it.
+    else:
+        bounds = _EVERYTHING if maker.cap is None else (0.0, maker.cap)
+    return _union([np.clip(bounds, *needed.get(value, _EVERYTHING))])
 
 
 def _likely(seen: Sequence[Histogram], swing: float) -> Histogram:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -17,6 +17,7 @@ from .linear import Linear, Weights
 from .network import FusedLayer, Network, Values, is_real
 from .rounding import WeightGrid
 from .scales import Grids
+from .smoothing import needs_muls
 
 # Added before rounding down. A little over a half, so that floats' errors do not decide a tie.
 HALF_UP = 0.5 + 2.0**-12
@@ -45,10 +46,22 @@ class Scheme:
     grids: Grids
     integer: set[FusedLayer]
     weights: dict[FusedLayer, IntegerWeights] = field(default_factory=dict)
+    pictures: Collection[ir.Value] = ()  # Inputs that arrive in 8 bits, whatever reads them.
 
     def is_stored(self, value: ir.Value) -> bool:
         """Whether the tensor is computed in integers."""
         return self.network.maker.get(value) in self.integer
+
+    def rounds(self, layer: FusedLayer, value: ir.Value) -> bool:
+        """Whether the layer reads a tensor in integers that was not computed in them."""
+        is_wanted = (layer in self.integer and is_real(value)) or value in self.pictures
+        return is_wanted and not self.is_stored(value)
+
+    def muls(self, layer: FusedLayer, values: Sequence[ir.Value]) -> Gains:
+        """The gains of these, of the layer's tensors, that it has to take out or put in itself."""
+        if not needs_muls(self.network, layer):
+            return {}
+        return {value: self.gains[value] for value in values if value in self.gains}
 
     def float_weights(self, layer: FusedLayer, linear: Linear) -> Weights:
         """The weights that the layer computes with."""
@@ -89,32 +102,35 @@ class Scheme:
     def arguments(self, layer: FusedLayer, values: Mapping[ir.Value, Data]) -> Values:
         """What the layer computes with: an integer layer rounds what reaches it in floats."""
         found = {value: values[value] for value in layer.inputs}
-        for value in filter(is_real, layer.inputs) if layer in self.integer else ():
-            if not self.is_stored(value):
+        for value in layer.inputs:
+            if self.rounds(layer, value):
                 found[value] = self.grids[value].round(found[value])
+        for value, gain in self.muls(layer, layer.inputs).items():
+            found[value] = found[value] * (1 / gain)
         for value, multiplier in self.multipliers(layer).items():
             steps = found[value] * np.float32(multiplier / self.grids[value].scale)
             scale = np.float32(self.grids[layer.outputs[0]].scale)
             found[value] = np.floor(steps + np.float32(HALF_UP)) * scale
         return found
 
-    def results(self, layer: FusedLayer, arguments: Values, head_result: Data = None) -> Values:
+    def results(self, layer: FusedLayer, arguments: Values, summed: Data = None) -> Values:
         """The layer's outputs as the chip stores them."""
-        found = dict(zip(layer.outputs, layer.run(arguments, head_result)))
+        if layer in self.integer and summed is not None:  # Only a Relu or a Clip can follow.
+            return {layer.outputs[0]: self.grids[layer.outputs[0]].round(summed, layer.cap)}
+        found = dict(zip(layer.outputs, layer.run(arguments, summed)))
         if layer in self.integer:
             return {value: self.grids[value].round(data) for value, data in found.items()}
-        return found
+        return found | {v: found[v] * gain for v, gain in self.muls(layer, layer.outputs).items()}
 
     def step(self, layer: FusedLayer, runs: Sequence[Values]) -> None:
         """Take each run through one layer, as the chip does."""
         if linear := layer.linear:
             weights = self.float_weights(layer, linear)
-            stored = linear.stored(weights.matrix)
-            bias = linear.along_channels(weights.bias + self.tie_break(layer))
+            stored, bias = linear.stored(weights.matrix), weights.bias + self.tie_break(layer)
         for values in runs:
             arguments = self.arguments(layer, values)
-            head = linear and linear.product(arguments[linear.x], stored) + bias
-            values.update(self.results(layer, arguments, head))
+            summed = linear and linear.product(arguments[linear.x], stored, bias)
+            values.update(self.results(layer, arguments, summed))
 
     def finish(self, runs: Sequence[Values], start: int = 0) -> list[list[Data]]:
         """Take each run through the layers from `start` on, and return its outputs."""

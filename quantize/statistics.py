@@ -12,14 +12,15 @@ from ..irgraph.query import Array
 from ..verify.inputs import Sample
 from .grid import Span
 from .network import Network, is_real
+from .tokens import real_tokens, token_rows
 
 _BINS = 1024
-_MOST_COUNTED = 1 << 16  # Of one tensor in one sample.
+_MOST_COUNTED = 1 << 14  # Of one tensor in one sample.
 
 
 @dataclass
 class Channels:
-    """One tensor's numbers, for each index of its axis 1. Lows and highs hold zero."""
+    """One tensor's numbers, for each channel. Lows and highs hold zero."""
 
     shape: tuple[int, ...]
     low: Array
@@ -88,12 +89,17 @@ Statistics = dict[ir.Value, Channels]
 
 
 def tensors_of(network: Network, sample: Sample) -> Iterator[tuple[ir.Value, Array]]:
-    """Run the float network, and give each tensor as it is computed."""
-    values = network.feeds(sample)
-    yield from ((value, values[value]) for value in network.graph.inputs if is_real(value))
+    """Run the float network, and give each tensor as it is computed, with channels on axis 1."""
+    values, real = network.feeds(sample), real_tokens(sample)
+
+    def view(value: ir.Value) -> tuple[ir.Value, Array]:
+        data = values[value]
+        return value, token_rows(data, real) if value in network.sequences else data
+
+    yield from map(view, filter(is_real, network.graph.inputs))
     for layer in network.walk([values]):
         values.update(zip(layer.outputs, layer.run(values)))
-        yield from ((value, values[value]) for value in layer.outputs if is_real(value))
+        yield from map(view, filter(is_real, layer.outputs))
 
 
 def observe(network: Network, samples: Iterable[Sample]) -> Statistics:
@@ -144,9 +150,10 @@ def _count(numbers: Array, span: Span) -> Array:
     """All of the tails, on which clipping turns, and a share of the bulk. Zeros are exact."""
     low, high = span
     stride = numbers.size // _MOST_COUNTED | 1
-    edge = max(high, -low) / 8
+    edge = max(high, -low) / 4
     bulk = numbers[::stride]
-    tails, bulk = numbers[np.abs(numbers) > edge], bulk[(np.abs(bulk) <= edge) & (bulk != 0)]
+    bulk = bulk[(np.abs(bulk) <= edge) & (bulk != 0)]
+    tails = np.compress((np.abs(numbers) if low < -edge else numbers) > edge, numbers)
     total = np.zeros(_BINS)
     for part, weight in ((tails, 1), (bulk, stride)):
         bins = ((part - low) * (_BINS / (high - low))).astype(np.intp).clip(0, _BINS - 1)

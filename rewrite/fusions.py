@@ -2,22 +2,30 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Mapping
 from enum import Enum
 
 import onnx_ir as ir
 
-from ..irgraph.kinds import ARITHMETIC, RESHAPES, operators
+from ..irgraph.kinds import ARITHMETIC, RESHAPES, UNARY, WEIGHTED, operators
 from ..irgraph.patterns import gelu_around, is_part_of_gelu, normalization_ending_at, with_scalar
 from ..irgraph.query import (
+    Array,
+    constant,
     is_constant,
     is_op,
     operand,
     operands,
+    other_operand,
     producer,
     rank,
     readers,
+    scalar,
+    sole_reader,
+    used_once,
 )
-from ..irgraph.views import reduced_axes
+from ..irgraph.views import clip_bounds, reduced_axes
 
 # Activations that need a table or a series, and those that only compare and scale.
 _CURVES = operators("""
@@ -35,6 +43,8 @@ _NEXT_IN_NORM = {
     "Add": ("Sqrt",),
     "Sqrt": ("Div",),
 }
+_TAKES_RELU = WEIGHTED | operators("Add BatchNormalization Mul Sub")
+_LONGEST_GATE = 4  # Nodes between an activation's input and its Mul, as in GELU.
 _MOST_ADJUSTMENTS = 5  # Nodes between attention's first product and its Softmax.
 
 
@@ -166,3 +176,72 @@ def follows_norm(node: ir.Node) -> bool:
     if before is not None and is_op(node, "Add") and is_scaling(before):
         return follows_norm(before)
     return before is not None and is_norm(before)
+
+
+def layers_of(graph: ir.Graph) -> list[tuple[ir.Node, ...]]:
+    """The nodes between one rounding to integers and the next, in the order of their last nodes."""
+    ending: dict[ir.Node, tuple[ir.Node, ...]] = {}
+    for node in graph:
+        inner = _gate_of(node, ending) or _host_of(node, ending)
+        ending[node] = (*(n for last in inner for n in ending.pop(last)), node)
+    return list(ending.values())
+
+
+def _host_of(node: ir.Node, ending: Mapping[ir.Node, tuple[ir.Node, ...]]) -> list[ir.Node]:
+    """The node whose layer also does this one's work: a Relu, a bias or a GELU's last factor."""
+    computed = [value for value in operands(node) if not is_constant(value)]
+    if len(computed) != 1 or not used_once(computed[0]):
+        return []
+    last = computed[0].producer()
+    if last is None or len(last.outputs) != 1:
+        return []
+    nodes = ending[last]
+    if cap_of(node) is not None:
+        fuses = is_op(nodes[0], *_TAKES_RELU) and (len(nodes) == 1 or is_op(last, "Add"))
+    elif is_op(node, "Add"):
+        fuses = bias_adder(last) is node
+    else:
+        is_factor = is_op(node, "Mul") and scalar(other_operand(node, computed[0])) is not None
+        fuses = is_factor and is_op(last, "Mul") and len(nodes) > 2
+    return [last] if fuses else []
+
+
+def _gate_of(node: ir.Node, ending: Mapping[ir.Node, tuple[ir.Node, ...]]) -> list[ir.Node]:
+    """For the Mul of x * f(x), the nodes of f: a chip looks the whole up in one table."""
+    if not is_op(node, "Mul"):
+        return []
+    for x, value in (operands(node), operands(node)[::-1]):
+        gate: list[ir.Node] = []
+        while len(gate) < _LONGEST_GATE and used_once(value) and (step := value.producer()):
+            computed = [v for v in operands(step) if scalar(v) is None]
+            is_known = is_op(step, *UNARY, "Add", "Div", "Mul")
+            if len(computed) != 1 or is_constant(computed[0]) or not is_known:
+                break
+            gate.insert(0, step)
+            if (value := computed[0]) is x:
+                return [each for each in gate if each in ending]  # A Clip has joined its Add.
+    return []
+
+
+def cap_of(node: ir.Node) -> float | None:
+    """Infinity for a Relu, the upper bound of a Clip from zero, and else None."""
+    if is_op(node, "Clip") and all(map(is_constant, operands(node)[1:])):
+        low, high = clip_bounds(node)
+        return None if low != 0 else math.inf if high is None else float(high)
+    return math.inf if is_op(node, "Relu") else None
+
+
+def bias_adder(node: ir.Node) -> ir.Node | None:
+    """The Add that follows a MatMul by stored weights, and adds the same to each row."""
+    if not is_op(node, "MatMul") or not is_constant(node.inputs[1]):
+        return None
+    adder = sole_reader(node.outputs[0], "Add")
+    if adder is None or not is_constant(added := other_operand(adder, node.outputs[0])):
+        return None
+    keeps_shape = adder.outputs[0].shape == node.outputs[0].shape
+    return adder if keeps_shape and is_row(constant(added)) else None
+
+
+def is_row(bias: Array) -> bool:
+    """Whether a bias is the same for each row of a product."""
+    return all(size == 1 for size in bias.shape[:-1])

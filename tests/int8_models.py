@@ -81,6 +81,42 @@ def detector():
     )
 
 
+@cache
+def encoder(loud=300.0, padding=0.0):
+    """A transformer's block with a channel `loud` times the rest, and `padding` in token 0."""
+    body = """
+        a = Gather(table, input_ids) n = LayerNormalization(a, gain, shift)
+        m = Cast<to=1>(attention_mask) o = Sub(m, one) p = Mul(o, huge)
+        q = MatMul(a, wq) v = MatMul(a, wv) k = Transpose<perm=[0,2,1]>(n) s = MatMul(q, k)
+        t = Add(s, p) u = Softmax(t) c = MatMul(u, v) r = Add(c, n)
+        d = LayerNormalization(r, uneven, shift) e = MatMul(d, up) f = Add(e, lift) g = Sigmoid(f)
+        h = Mul(f, g) i = MatMul(h, down) j = Add(i, shift) l = Add(j, r) z = Mul(l, quiet)
+        w = Unsqueeze(m, second) y = MatMul(w, z)
+    """
+    table, sizes = normal(20, 32), np.ones(32, np.float32)
+    table[0] *= 1 + padding
+    sizes[3] = loud
+    return model(
+        "int64[1,16] input_ids, int64[1,16] attention_mask",
+        body,
+        17,
+        **{"table": table, "gain": np.ones(32, np.float32), "shift": normal(32, seed=3) / 9},
+        **{"wq": weight(32, 32) / 6, "wv": weight(32, 32, seed=1), "lift": normal(64) / 9},
+        **{
+            "up": weight(64, 32, seed=2).T / sizes[:, None],
+            "down": weight(32, 64, seed=3).T * sizes,
+        },
+        **{"uneven": sizes, "quiet": 1 / sizes, "one": 1.0, "huge": 1e4, "second": [1]},
+    )
+
+
+def sentences(count, seed=0):
+    """Samples for the encoder. Token 0 pads them."""
+    random = np.random.default_rng(seed)
+    masks = (np.arange(16) < random.integers(6, 15, (count, 1, 1))).astype(np.int64)
+    return [{"input_ids": random.integers(1, 20, (1, 16)) * x, "attention_mask": x} for x in masks]
+
+
 def quantize(source, chip, data, output=None, **options):
     quantize = npuopt.QuantizeOptions(**options)
     return npuopt.optimize(source, chip, data=data, output=output, quantize=quantize)

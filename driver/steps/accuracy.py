@@ -17,9 +17,9 @@ from ..fitted import Fitted
 from ..job import Job
 from ..settings import Settings
 from ..yardstick import MOST_SEEN, Yardstick
+from .advice import advise
 from .quantizing import Scaled
 
-_FEWEST_SURE = 200  # Samples. With fewer, more of them is worth a try.
 _FEWEST_TO_POOL = 32  # With fewer, the held-out ones could not show that the others flatter.
 _ONE_SAMPLE = (
     "one distinct sample is too few, since none is left to measure on. Give 64 with --data"
@@ -39,7 +39,7 @@ def measure_accuracy(job: Job, fitted: Fitted, scaled: Scaled, asked: Settings) 
         return accuracy
     accuracy.take(losses)
     if any(loss.points is not None and loss.points > loss.limit for loss in losses):
-        accuracy.advice = _advice(job, fitted, asked)
+        accuracy.advice = advise(job, fitted, asked, accuracy, work.outlook)
     return accuracy
 
 
@@ -86,24 +86,3 @@ def _pairs(
         for part, model in integers:
             known |= model.run(part.inputs(known))
         yield floats.run(sample), known
-
-
-def _advice(job: Job, fitted: Fitted, asked: Settings) -> str:
-    """The likeliest cures first."""
-    target, options = fitted.plan.target, asked.accuracy
-    chip, cures = target.integers, []
-    if fitted.traps and not asked.options.split_host and chip and chip.only_integers:
-        cures.append("--split-host, which decodes the outputs in floats on the host")
-    if options.ranges is not None:
-        cures.append("leaving out --ranges")
-    elif chip and chip.float_products:
-        cures.append(
-            f"--max-slowdown {max(100, 3 * options.max_slowdown):g}, for more float layers"
-        )
-    if len(job.samples) < _FEWEST_SURE:
-        cures.append(f"{_FEWEST_SURE} typical samples, with the board's --mean, --std and --resize")
-    if target.precisions[0] != "int8":
-        cures.append(f"--compile --quantize {target.precisions[0]}")
-    return (
-        f"Try {'; or '.join(cures or ['training with quantisation'])}. --max-loss accepts the loss."
-    )

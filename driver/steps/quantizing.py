@@ -16,8 +16,8 @@ from ...quantize.edits import check_edits
 from ...quantize.export import Quantized
 from ...quantize.pins import table_of
 from ...quantize.ranges import Table, collect_ranges, read_table, write_table
-from ...quantize.scheme import Scheme
-from ...quantize.search import Quantiser
+from ...quantize.search import Search, search_for_scheme
+from ...quantize.workbench import Brief, Workbench
 from ...report.accuracy import Accuracy, LayerLoss, SearchStep
 from ...report.data import finite
 from ...report.record import warning
@@ -25,12 +25,13 @@ from ...tasks import Tasks, recognise
 from ...verify.inputs import Sample
 from ...verify.runtime import CannotRun
 from ..chain import Part
-from ..feeds import feeds_of
+from ..feeds import Feeds, feeds_of
 from ..fitted import Fitted
 from ..job import Job
 from ..options import QuantizeOptions
 from ..settings import Settings
 from ..yardstick import Yardstick
+from .advice import Outlook, Prospect
 
 _SEEN_OF_A_PART = 16
 
@@ -43,6 +44,7 @@ class Quantizing:
     yardstick: Yardstick
     accuracy: Accuracy = field(default_factory=Accuracy)
     notes: list[str] = field(default_factory=list)
+    outlook: Outlook = field(default_factory=Outlook)
 
 
 @dataclass(frozen=True)
@@ -94,52 +96,77 @@ def _tasks_of(part: Part, samples: Sequence[Sample]) -> Tasks:
     return recognise(part.model, map(part.runnable().run, samples), "signal")
 
 
+def _pictures(feeds: Feeds) -> list[str]:
+    """The inputs whose samples are 8-bit pixels."""
+    return [
+        name
+        for name, data in feeds.raw[0].items()
+        if np.ndim(data) == 4 and data.size and (data == np.rint(data).clip(0, 255)).all()
+    ]
+
+
 def _quantize(job: Job, fitted: Fitted, work: Quantizing, part: Part, table: Table) -> Quantized:
-    graph, samples = part.model.graph, feeds_of(job, fitted, part).normalized
-    given = replace(table, ranges=collect_ranges(graph) | table.ranges)
+    graph, feeds, stick = part.model.graph, feeds_of(job, fitted, part), work.yardstick
     is_last = [value.name for value in graph.outputs] == list(job.before.outputs)
-    stick = work.yardstick
-    seen, trials = picked(samples, stick.roles.fitted), picked(samples, stick.roles.trials)
-    tasks = stick.tasks if is_last else _tasks_of(part, seen[:_SEEN_OF_A_PART])
+    seen, trials = (picked(feeds.normalized, x) for x in (stick.roles.fitted, stick.roles.trials))
+    brief = Brief(
+        fitted.plan.target,
+        stick.tasks if is_last else _tasks_of(part, seen[:_SEEN_OF_A_PART]),
+        seen,
+        trials,
+        stick.limits,
+        work.options.max_slowdown / 100,
+        replace(table, ranges=collect_ranges(graph) | table.ranges),
+        _pictures(feeds) if fitted.plan.backend.normalizes_images else (),
+        progress=job.options.progress,
+    )
     with np.errstate(all="ignore"):  # Masks are infinite, and stay in floats.
-        quantiser = Quantiser(
-            graph, fitted.plan.target, tasks, seen, trials, given, job.options.progress
-        )
-        if not quantiser.able:
+        bench = Workbench(graph, brief)
+        if not bench.able:
             raise CannotRun("none of its layers has an integer form that npuopt knows")
-        chip = quantiser.network.chip
-        if chip.only_integers and any(is_op(node, "MatMul") for node in graph):
+        if bench.network.chip.only_integers and any(is_op(node, "MatMul") for node in graph):
             raise CannotRun("the compiler takes no scales for a MatMul, and the chip has no floats")
-        scheme = quantiser.search(stick.limits, work.options.max_slowdown / 100)
-    if unused := [name for name in quantiser.pins.unused if name in table.ranges]:
+        search = search_for_scheme(bench)
+    if unused := [name for name in bench.pins.unused if name in table.ranges]:
         work.notes.append(
             warning(f"{len(unused)} tensors of --ranges, such as {unused[0]}, are never rounded.")
         )
-    chosen = table_of(scheme, quantiser.groups, quantiser.able)
-    _record(work.accuracy, quantiser, scheme)
+    scheme = search.best.scheme
+    _record(work, search)
+    rounded = {node for layer in scheme.integer for node in layer.nodes}
+    spared = [trap for trap, tail in bench.tails.items() if tail and trap.node not in rounded]
     work.notes += [
         f"{origin(trap.node)} ({trap.node.op_type}) and the decoding around it stay in floats:"
         f" {trap.reason}."
-        for trap in quantiser.mended_traps(scheme)[-1:]
+        for trap in spared[-1:]
     ]
-    return Quantized(part.model, scheme, chosen)
+    return Quantized(part.model, scheme, table_of(scheme, bench.groups, bench.able))
 
 
-def _record(accuracy: Accuracy, quantiser: Quantiser, scheme: Scheme) -> None:
-    accuracy.steps += [SearchStep(x.step, finite(x.divergence), x.kept) for x in quantiser.tried]
-    accuracy.microseconds += quantiser.time(scheme.integer)
-    accuracy.all_int8_microseconds += quantiser.time(quantiser.able)
+def _record(work: Quantizing, search: Search) -> None:
+    accuracy, outlook, bench, scheme = work.accuracy, work.outlook, search.bench, search.best.scheme
+    time, least = bench.time.of(scheme), bench.time(bench.able)
+    accuracy.steps += [SearchStep(x.step, finite(x.divergence), x.kept) for x in search.tried]
+    accuracy.microseconds += time
+    accuracy.all_int8_microseconds += least
     accuracy.layers += [
         LayerLoss(
             origin(layer.head),
             layer.head.op_type,
             layer.name,
-            quantiser.shares.get(layer, 0.0),
+            search.shares.get(layer, 0.0),
             layer not in scheme.integer,
         )
         for layer in scheme.network.layers
     ]
     accuracy.layers.sort(key=lambda layer: -layer.share)
+    outlook.float_microseconds += bench.time.in_floats
+    if search.best.loss >= outlook.calibration_loss:
+        outlook.calibration_loss = search.best.loss
+        outlook.prospects = [
+            Prospect(len(x.layers), x.microseconds - time, x.microseconds / least - 1, x.loss_left)
+            for x in (search.lifts() if least else ())
+        ]
 
 
 def _write(job: Job, fitted: Fitted, made: Mapping[Part, Quantized]) -> list[Path]:

@@ -23,7 +23,9 @@ def accuracy_section(accuracy: Accuracy) -> Markup:
         tag("p.lead", lead, precision_summary(accuracy)),
         tag(f"p.note.{tone}", verdict(accuracy), " ", accuracy.advice),
         losses_card(accuracy.losses, accuracy.recognised) if accuracy.losses else None,
-        tag("article.card", tag("h3", "Loss by layer"), _layers(accuracy.layers)),
+        tag("article.card", tag("h3", "Loss by layer"), _layers(accuracy.layers))
+        if any(layer.share or layer.in_floats for layer in accuracy.layers)
+        else None,
         tag("article.card", tag("h3", "Steps"), _steps(accuracy.steps)),
     )
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from compiler_graphs import error, normal, run
 from hypothesis import given
@@ -16,9 +17,9 @@ from npuopt.irgraph.shapes import refresh
 from npuopt.quantize.export import float_model, qdq_model
 from npuopt.quantize.grid import TensorGrid
 from npuopt.quantize.linear import Linear
-from npuopt.quantize.ranges import Table
-from npuopt.quantize.search import Quantiser
-from npuopt.tasks import Limits, recognise
+from npuopt.quantize.search import search_for_scheme
+from npuopt.quantize.workbench import Brief, Workbench
+from npuopt.tasks import recognise
 from npuopt.testing import add_conv, assert_same_interface, builders, shapes
 from npuopt.verify import Runnable
 
@@ -81,16 +82,38 @@ GRAPHS = {
 }
 
 
+def assert_right_under_default_options(int8, feeds):
+    """onnxruntime then fuses the pairs into kernels of its own, and quantises what lies between."""
+    session = onnxruntime.InferenceSession(int8.SerializeToString())
+    for got, want in zip(session.run(None, feeds), run(int8, feeds).values()):
+        assert error(got, want) < 0.01
+
+
+@pytest.mark.parametrize("chip", ["rk3588", "bm1684"])
+def test_onnxruntimes_default_kernels_neither_saturate_nor_round_a_float_layer(chip, tmp_path):
+    body = f"a = Conv<{PADDED}>(x, w) b = Relu(a) c = Conv(b, uneven) d = Tanh(c) y = Conv(d, v)"
+    uneven = weight(8, 16, 1, 1, spread=16) / 50
+    v = weight(4, 8, 1, 1) / np.abs(uneven).mean(axis=(1, 2, 3)).clip(0.05).reshape(8, 1, 1)
+    source = model(PICTURE, body, w=1 + weight(16, 3, 3, 3), uneven=uneven, v=v)
+    data = [{"x": np.abs(each["x"]) / 20} for each in samples(3)]
+    (tmp_path / "r.json").write_text('{"version": 2, "ranges": {}, "floats": ["c"]}')
+    int8 = quantize(source, chip, data, ranges=tmp_path / "r.json").int8
+    assert_right_under_default_options(int8, data[0])
+    stored = {tensor.name: to_array(tensor) for tensor in int8.graph.initializer}
+    assert stored["b.weight.integers"].dtype == np.uint8  # Other processors would not show it.
+
+
 @pytest.mark.parametrize("chip", ["rk1808", "rk3588", "bm1684"])
 @pytest.mark.parametrize("name", GRAPHS)
 def test_any_legal_graph_is_quantised(name, chip):
     source, data = GRAPHS[name]
     result = quantize(source, chip, data, max_slowdown=0)
-    assert result.report.exit_code == 0
+    assert result.report.legal
     onnx.checker.check_model(result.int8, full_check=True)
     assert_same_interface(source, result.int8)
     assert "QuantizeLinear" in {node.op_type for node in result.int8.graph.node}
     assert int8_error(source, result.int8, data) < 0.08
+    assert_right_under_default_options(result.int8, data[0])
 
 
 def test_a_chip_without_floats_leaves_a_matmul_to_the_vendor():
@@ -105,8 +128,8 @@ def searched(source, chip):
         refresh(node)
     target = npuopt.get_target(chip)
     tasks = recognise(loaded, map(Runnable(lambda: loaded).run, data), "signal")
-    quantiser = Quantiser(loaded.graph, target, tasks, data[3:], data[:3], Table(), print)
-    return loaded, quantiser.search(Limits(), 0)
+    bench = Workbench(loaded.graph, Brief(target, tasks, data[3:], data[:3], most_slowdown=0))
+    return loaded, search_for_scheme(bench).best.scheme
 
 
 @pytest.mark.parametrize("chip", CHIPS)
@@ -135,11 +158,11 @@ def layers_of(int8):
 def test_a_shift_only_chip_gets_what_its_compiler_would_derive(bias):
     source, data = mobile_net(bias=bias, classifies=False), samples(12)
     result = quantize(source, "bm1684", data, max_slowdown=0)
-    for (_, x, _), (whole, step, _), (sums, _, _), (_, y, _) in layers_of(result.int8):
+    for (_, x, _), (whole, step, zero), (sums, _, _), (_, y, _) in layers_of(result.int8):
         shift = np.log2(y / x / step)
         assert shift >= 0 and abs(shift - round(shift)) < 1e-4
-        assert 64 <= np.abs(whole).max() <= 127
-        assert np.abs(sums // 4).max() < 32767
+        assert 64 <= np.abs(whole.astype(int) - zero).max() <= 127
+        assert np.abs(sums).max() < 32767
     assert int8_error(source, result.int8, samples(8, seed=1)) < 0.05
 
 
@@ -183,7 +206,7 @@ def test_a_conv_is_a_product_of_its_patches(net, sizes, data):
     linear, x = Linear.of(graph[-1]), normal(*sizes)
     matrix = linear.weights.matrix
     result = linear.product(x, linear.stored(matrix))
-    rows = linear.rows(result)
+    rows = linear.rows(result, np.arange(result.size // result.shape[1]))
     patches = linear.patches(x, result.shape, np.arange(len(rows)))
     products = np.einsum("ngk,gok->ngo", patches.reshape(len(rows), len(matrix), -1), matrix)
     np.testing.assert_allclose(products.reshape(rows.shape), rows, atol=1e-4)

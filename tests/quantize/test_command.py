@@ -25,13 +25,14 @@ def folder(cli):
 
 
 def test_it_needs_no_toolchain_and_says_what_it_kept(cli, folder):
-    code, said = cli(f"{CALL} --report r.html --report r.json")
+    code, said = cli(CALL)
     assert code == 0 and "On 8 held-out samples: loss of " in said and "\u00b1" in said
     assert {"out.onnx", "out.int8.onnx", "out.ranges.json"} <= {p.name for p in Path().iterdir()}
     assert "QuantizeLinear" not in {node.op_type for node in onnx.load("out.onnx").graph.node}
-    worst = npuopt.Report.load("r.json").accuracy["layers"][0]
-    page = Path("r.html").read_text(encoding="utf-8")
-    assert "Loss by layer" in page and f"{worst['share']:.1%}" in page
+    cli(f"{CALL} --max-loss 0.01 -o strict.onnx --report s.html --report s.json")
+    worst = npuopt.Report.load("s.json").accuracy["layers"][0]
+    page = Path("s.html").read_text(encoding="utf-8")
+    assert "Loss by layer" in page and worst["share"] > 0.05 and f"{worst['share']:.1%}" in page
 
 
 def test_an_edited_range_is_obeyed_and_a_ruinous_one_fails_the_run(cli, folder):

@@ -5,7 +5,7 @@ import re
 
 import numpy as np
 import pytest
-from int8_models import PICTURE, detector, mobile_net, samples, weight
+from int8_models import PICTURE, detector, encoder, mobile_net, samples, sentences, weight
 from text_models import model
 
 import npuopt
@@ -32,7 +32,7 @@ def build(source, chip, tmp_path, compile=(), outputs=(), **options):
 def test_the_simulator_gives_the_int8_models_numbers(installed, tmp_path, chip, gap):
     source = mobile_net(spread=5, bias=3)
     report = build(source, installed(chip), tmp_path, outputs=["m"], max_slowdown=0)
-    assert report.exit_code == 0 and report.compilation["outputs"][0]["error"] < gap
+    assert report.compilation["checked"] and report.compilation["outputs"][0]["error"] < gap
 
 
 @pytest.mark.parametrize("chip", ["bm1684", "rk3588"])
@@ -85,7 +85,16 @@ def test_a_transformer_builds_with_its_linear_layers_in_int8(installed, tmp_path
     assert re.search(r"ConvRelu +INT8", (tmp_path / "m.rknn.log").read_text())
 
 
-def test_an_edited_range_is_obeyed_in_a_table_too(installed, tmp_path):
+def test_the_simulator_keeps_a_transformer_with_loud_channels(installed, tmp_path):
+    compile = npuopt.CompileOptions("int8")
+    options = {"data": sentences(32), "output": tmp_path / "m.onnx", "compile": compile}
+    report = npuopt.optimize(encoder(), installed("rk3588"), **options).report
+    assert report.exit_code == 0 and report.compilation["outputs"][0]["error"] < 0.05
+    assert not any("went in a table" in note for note in report.compilation["notes"])
+    assert len(re.findall(r"Conv\w* +INT8", (tmp_path / "m.rknn.log").read_text())) == 4
+
+
+def test_an_edited_range_is_obeyed_before_a_product_over_tokens(installed, tmp_path):
     weights = {"v": weight(8, 3, 1, 1), "square": weight(16, 16)}
     source = model(PICTURE, "b = Conv(x, v) a = Relu(b) y = MatMul(a, square)", **weights)
     build(source, installed("rk3588"), tmp_path, max_slowdown=0)

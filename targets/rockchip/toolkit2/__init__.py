@@ -13,7 +13,6 @@ from ....codegen.folder import write_dataset
 from ....codegen.interface import describe_interface
 from ....codegen.names import Origins
 from ....codegen.staging import Staged
-from ....irgraph.query import is_op, rank
 from ....report.compilation import Interface
 from ....rewrite.target import Target
 from ..backend import Rockchip, statistics
@@ -56,10 +55,8 @@ class Toolkit2(Rockchip):
         }
 
     def ways_to_quantise(self, graph: ir.Graph) -> Sequence[Handover]:
-        # Q/DQ pairs stop its fusions of attention and of products over tokens: it crashes, or is
-        # slow. But a table names only the tensors that it keeps, and it rounds the weights again.
-        has_tokens = any(is_op(x, "MatMul") and rank(x.outputs[0]) > 2 for x in graph)
-        return ["table"] if has_tokens else ["pairs", "table"]
+        # A table names only the tensors that it keeps, and it rounds the weights again.
+        return ["pairs", "table"]
 
     def read_estimate(self, log: str, folder: Path, origins: Origins) -> Estimate | None:
         return read_layer_table(log, origins)
