@@ -11,6 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ..errors import InputError
+from ..frontend.images import Preparation
 from ..frontend.interface import describe
 from ..frontend.normalization import InputSpec, normalizations, normalize
 from ..frontend.samples import Dataset, load_samples
@@ -34,11 +35,11 @@ def input_specs(graph: ir.Graph) -> list[InputSpec]:
     return [InputSpec(str(value.name), shape(value), dtype(value)) for value in graph.inputs]
 
 
-def user_data(graph: ir.Graph, options: InputOptions) -> Dataset:
+def user_data(graph: ir.Graph, options: InputOptions, how: Preparation | None = None) -> Dataset:
     """What `data` holds. It has no samples if there is no `data`."""
     specs, given = input_specs(graph), given_data(options)
     if given and isinstance(given[0], Path):
-        found = load_samples(given, specs, preparation_of(options), media_of(options))
+        found = load_samples(given, specs, how or preparation_of(options), media_of(options))
         if options.resize and not found.has_pictures:
             found.notes.append("--resize has no use, as --data holds no pictures.")
         return found

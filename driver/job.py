@@ -17,6 +17,7 @@ from ..errors import CheckError
 from ..files import scratch_folder
 from ..frontend.normalization import normalizations, require_pixel_scale
 from ..frontend.source import ModelLike, Source
+from ..frontend.usage import files_beside
 from ..irgraph.names import origin
 from ..irgraph.regions import Region
 from ..passes.simplify import NARROW_FLOAT64
@@ -31,7 +32,8 @@ from ..rewrite.loop import Rewriter, Stop
 from ..rewrite.rule import Pass, Rule, Stage
 from ..verify.models import Runnable
 from ..verify.probes import Trace
-from .baseline import Baseline, checked_samples, input_specs, original_of, user_data
+from .baseline import Baseline, checked_samples, input_specs, original_of
+from .defaults import with_defaults
 from .options import RewriteOptions
 from .plan import SIMPLIFIER, Plan
 from .reading import open_model
@@ -64,10 +66,11 @@ class Job:
         self.before = outline(self._spare)
         self.notes = list(self.source.notes)
         self._per_channel = per_channel_scales(self._spare)
-        data = user_data(graph, options)
+        options, data, taken = with_defaults(options, self.source.usage, graph)
+        self.options = options
         self.samples = data.samples  # Before mean and std.
         self.sample_files = data.sources
-        self.notes += data.notes
+        self.notes += [*taken, *data.notes]
         self.by_input = normalizations(input_specs(graph), options.mean, options.std)
         statistics = input_specs(graph), options.mean, options.std
         require_pixel_scale(*statistics, self.samples, has_pictures=data.has_pictures)
@@ -82,6 +85,7 @@ class Job:
         given = [Path(model)] if isinstance(model, str | os.PathLike) else []
         # No output may replace these.
         self.inputs = [*given, *self.source.weight_files, *data.files, *map(Path, options.plugins)]
+        self.inputs += [path for file in given for path in files_beside(file)]
 
     def load(self) -> ir.Model:
         """A fresh copy of what the rules begin from."""

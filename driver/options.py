@@ -85,7 +85,9 @@ class InputOptions(Checked):
         help="in the model's channel order; images are 0-255",
         read=parse_numbers,
     )
-    channel_order: str = option("rgb", INPUTS, "rgb|bgr", help="what the model takes")
+    channel_order: str | None = option(
+        None, INPUTS, "rgb|bgr", help="what the model takes (rgb by default)"
+    )
     resize: str | None = option(
         None, INPUTS, "HOW", help="for images: stretch (the default), letterbox, pad or crop"
     )

@@ -44,7 +44,7 @@ def shapes_of(given: Mapping[str, Sequence[int]] | Sequence[Any]) -> GivenShapes
 def preparation_of(options: InputOptions) -> Preparation:
     """How pictures become inputs."""
     return Preparation(
-        options.channel_order.lower(),
+        (options.channel_order or "rgb").lower(),
         (options.resize or "stretch").lower(),
         options.interpolation and options.interpolation.lower(),
         options.pad_value,
@@ -86,6 +86,7 @@ def open_model(model: ModelLike, options: InputOptions, scratch: Path) -> Source
     torch = TorchOptions(shapes, options.trust_pickle, folder, options.factory, options.command)
     file, notes = as_onnx(model, torch, scratch)
     source = Source(file, shapes, options.input_values, options.outputs, bounds_of(options), notes)
+    source.given = Path(model) if isinstance(model, str | os.PathLike) else None
     if given := given_data(options):
         first = given if isinstance(given[0], Path) else given[0]
         source.from_samples = FirstSample(first, media_of(options)).filled

@@ -110,7 +110,7 @@ def require_pixel_scale(
         return
     by_input = normalizations(inputs, mean, std)
     specs = [spec for spec in inputs if spec.name in by_input]
-    if not (has_pictures or any(_takes_pixels(spec, samples) for spec in specs)):
+    if not (has_pictures or any(takes_pixels(spec, samples) for spec in specs)):
         return
     if max(mean, default=0) > 1:  # Some tools take the factor that pixels are multiplied by.
         std = [1 / x if x < 0.05 else 255 * x if x < 1 else x for x in std]
@@ -126,7 +126,8 @@ def require_pixel_scale(
     )
 
 
-def _takes_pixels(spec: InputSpec, samples: Sequence[Sample]) -> bool:
+def takes_pixels(spec: InputSpec, samples: Sequence[Sample]) -> bool:
+    """Whether its samples run from 0 to 255. Without any, whether it has a picture's shape."""
     axis = channel_axis(spec.shape)
     if axis is None or not len(samples):
         return spec.image_axis is not None and spec.shape[spec.image_axis] == 3

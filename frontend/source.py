@@ -21,6 +21,7 @@ from . import interface
 from .onnx_file import read_onnx
 from .pytorch import TorchOptions, convert
 from .sniff import Kind, identify
+from .usage import Usage, complete_metadata, read_usage
 
 ModelLike = str | os.PathLike[str] | onnx.ModelProto
 
@@ -36,7 +37,9 @@ class Source:
     bounds: Bounds = field(default_factory=Bounds)
     conversion_notes: Sequence[str] = ()
     from_samples: interface.FromSamples | None = None
+    given: Path | None = None  # The user's file, of which `file` may be a conversion.
     # Found while loading.
+    usage: Usage | None = None
     notes: list[str] = field(default_factory=list)
     bound: dict[str, Array] = field(default_factory=dict)
     weight_files: set[Path] = field(default_factory=set)
@@ -48,6 +51,9 @@ class Source:
         self.bound = interface.bind_inputs(graph, self.input_values, self.input_shapes)
         shapes = [(name, sizes) for name, sizes in self.input_shapes if name not in self.bound]
         self.notes = [*self.conversion_notes, *loaded.notes]
+        self.notes += complete_metadata(loaded.model, self.given) if self.given else []
+        self.usage = read_usage(loaded.model, self.given)
+        shapes = shapes or self._usual_shapes(graph)
         self.notes += interface.fix_input_shapes(graph, shapes, self.from_samples)
         self.weight_files = loaded.weight_files
         if self.outputs:
@@ -61,6 +67,23 @@ class Source:
             for value in node.outputs:
                 self.bounds.require_size(value)
         return loaded.model
+
+    def _usual_shapes(self, graph: ir.Graph) -> list[tuple[str | None, tuple[int, ...]]]:
+        """The size that comes with the model, for a picture whose samples have none."""
+        if not (self.usage and self.usage.size):
+            return []
+        names = [str(value.name) for value in graph.inputs]
+        for name, value in zip(names, graph.inputs):
+            dims = [x if isinstance(x, int) and x > 0 else None for x in value.shape or ()]
+            if len(dims) != 4 or dims[2:] != [None, None]:
+                continue
+            if self.from_samples and self.from_samples(name, [dims[0] or 1, *dims[1:]], names):
+                continue
+            sizes = (dims[0] or 1, dims[1] or 3, *self.usage.size)
+            flag = f"--input-shape {name}:{','.join(map(str, sizes))}"
+            self.notes.append(f"Taken from {self.usage.source}: {flag}.")
+            return [(name, sizes)]
+        return []
 
 
 def _infer_shapes(node: ir.Node) -> None:

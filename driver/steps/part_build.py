@@ -26,6 +26,7 @@ from ..feeds import feeds_of
 from ..fitted import Fitted
 from ..job import Job
 from ..probing import probe_for
+from ..reading import preparation_of
 from ..settings import Settings, files_beside
 from .agreement import (
     LEAST_COSINE,
@@ -145,7 +146,7 @@ class PartBuild:
             result.notes.append(
                 f"The compiled file applies the mean and std to {', '.join(map(repr, by_input))}"
                 " itself. Feed it raw values, in the ONNX model's channel order"
-                f" ({self.job.options.channel_order.upper()})."
+                f" ({preparation_of(self.job.options).channel_order.upper()})."
             )
         self._attempt()
         while self.made and self._ways and self.build and self.build.cause:

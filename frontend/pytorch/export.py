@@ -45,7 +45,7 @@ def write(subject: Subject, path: Path, job: ExportJob) -> None:
         except Exception as error:
             errors.append(error)
         else:
-            _tidy(path)
+            _tidy(path, subject.metadata)
             return
     cause: BaseException = errors[0]
     while cause.__cause__:
@@ -67,11 +67,13 @@ def _parts(graph: Any) -> Iterator[Any]:
                 yield from _parts(attribute.g)
 
 
-def _tidy(path: Path) -> None:
+def _tidy(path: Path, metadata: dict[str, str]) -> None:
     """Drop the stack traces, which hold file paths and memory addresses."""
     model = onnx.load(path, load_external_data=False)
     for graph in (model.graph, *model.functions):
         for part in _parts(graph):
             part.ClearField("doc_string")
             part.ClearField("metadata_props")
+    for key, value in metadata.items():
+        model.metadata_props.add(key=key, value=value)
     path.write_bytes(model.SerializeToString())

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any
 
 import torch
@@ -21,6 +21,7 @@ class Subject:
     call: Callable[..., Any]  # Takes the inputs in order.
     inputs: dict[str, Any]  # An example tensor for each.
     output_names: list[str]
+    metadata: dict[str, str] = field(default_factory=dict)  # For the ONNX file.
 
 
 def tensors(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,6 +14,8 @@ from ...errors import InputError
 from . import subject
 from .job import ExportJob
 from .subject import Subject
+
+_TASKS = ("classify", "semantic", "segment", "pose", "obb", "depth")  # A head's name has its own.
 
 
 def _inherits(module: Any, package: str) -> bool:
@@ -40,7 +43,19 @@ def prepare(model: Any, saved: Any, job: ExportJob) -> Subject:
             _switch_ultralytics(module, size, job)
         elif hasattr(module, "anchor_grid"):
             _switch_yolov5_head(module)
-    return subject.of_module(model, shapes, job, _predictions)
+    prepared = subject.of_module(model, shapes, job, _predictions)
+    return replace(prepared, metadata=_metadata(model, stride))
+
+
+def _metadata(model: Any, stride: int) -> dict[str, str]:
+    """The entries of their own exports that say how the model is used."""
+    found = {"stride": stride, "names": getattr(model, "names", None) or {}}
+    if _inherits(model, "ultralytics."):
+        head = type([*model.model][-1]).__name__
+        found |= {"head": head, "task": next((x for x in _TASKS if x in head.lower()), "detect")}
+    if keypoints := getattr(model, "kpt_shape", None):
+        found["kpt_shape"] = list(keypoints)
+    return {key: str(value) for key, value in found.items()}
 
 
 def _predictions(result: Any) -> Any:

@@ -5,10 +5,12 @@ import pickle
 import shlex
 
 import numpy as np
+import onnx_ir as ir
 import pytest
 from torch_files import NET, assert_computes, forget, home, imported, outputs, rewrite, run
 
 from npuopt.errors import CheckError, InputError
+from npuopt.frontend.usage import read_usage
 
 torch = pytest.importorskip("torch")
 pytestmark = [pytest.mark.torch, pytest.mark.filterwarnings("ignore")]
@@ -147,6 +149,7 @@ def test_an_ultralytics_checkpoint(tmp_path, monkeypatch):
     (actual,) = outputs(conversion, x)
     expected = yolo.model.half().float().eval()(x)[0]
     assert actual.shape == (1, 84, 84)
+    assert read_usage(ir.load(conversion.onnx_path), None).resize == "letterbox"
     np.testing.assert_allclose(actual, expected.detach(), rtol=1e-4, atol=1e-6)
 
 
