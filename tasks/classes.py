@@ -56,6 +56,8 @@ class Classes(Task):
             width, are_probabilities = vectors.shape[1], sums_to_one(vectors, 1)
             by = _evidence(clues, name, vectors)
             if by or (not clues.made_up and _are_decided(vectors)):
+                is_one_sided = not (clues.asked or clues.made_up) and commonest_share(vectors) > 0.9
+                by = None if is_one_sided else by
                 task = cls(name, by, width, are_probabilities)
                 task.decoder = {
                     "task": "classes",
@@ -130,6 +132,12 @@ class Classes(Task):
 
     def figures(self, tallies: Tallies) -> list[Figure]:
         return [share(self.agreement, np.concatenate(tallies).sum(axis=1).argmax(axis=1) == 0)]
+
+
+def commonest_share(scores: Array) -> float:
+    """Where one class wins nearly always, losing all the others would cost little."""
+    winners = scores.argmax(axis=-1).ravel()
+    return float(np.bincount(winners).max() / len(winners))
 
 
 def _thinned(rows: Array) -> Array:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,6 +16,7 @@ from .clues import Clues, Outputs, long_axes, named, sums_to_one
 from .shipping import Answer, Spec, ships
 
 _LEAST_WIDTH = 64
+_FEWEST_TO_RANK = 16
 _USUAL_WIDTHS = (64, 128, 192, 256, 320, 384, 512, 576, 768, 960, 1024, 1280, 1536, 2048, 4096)
 _LAST_LAYERS = ("BatchNormalization", "LayerNormalization", "GlobalAveragePool", "ReduceMean")
 
@@ -34,28 +36,26 @@ def _decode_direction(values: Array) -> Array:
 
 @dataclass(frozen=True)
 class Moved:
-    """One sample's vector before and after, both of length 1."""
+    """What became of one sample's vector."""
 
-    before: Array
-    after: Array
-
-    @property
-    def distance(self) -> float:
-        """Squared."""
-        return float(np.sum((self.after - self.before) ** 2))
+    noise: float  # Its squared error, as a share of the variance between samples.
+    neighbours: float  # The share of them that such an error changes.
+    cosine: float
+    has_same_nearest: bool
 
 
 class Embeddings(Task):
-    """How far a vector moves, as a share of how far samples lie from their mean, both squared.
+    """The share of each sample's nearest tenth of the others that changes.
 
-    Nearest neighbours change in step with that, and it is far finer than a count of them.
+    Each measured error is added to every sample's vector, which is far finer than a plain count.
     """
 
-    name, measure = "embeddings", "the distances between samples"
+    name, measure = "embeddings", "the neighbours"
 
     def __init__(self, output: str, by: str | None) -> None:
         super().__init__([output], by, {"task": "embeddings", "outputs": [output]})
         self.seen: list[Array] = []
+        self.limit = 8.0  # Then about 85% keep the very nearest.
 
     @classmethod
     def find(cls, clues: Clues) -> Iterator[Task]:
@@ -91,26 +91,49 @@ class Embeddings(Task):
         spread = float(np.var(self.seen, axis=0, ddof=1).sum()) if self.seen[1:] else 0
         return spread if spread > 1e-8 else 1
 
+    @cached_property
+    def _gallery(self) -> tuple[Array, Array]:
+        """The vectors that were seen, and each one's cosines with the others."""
+        vectors = np.array(self.seen)
+        return vectors, vectors @ vectors.T - 9 * np.eye(len(vectors))
+
+    def _noise(self, reference: Outputs, other: Outputs) -> float:
+        error = self.vector(reference, other) - self.vector(reference, reference)
+        return float(np.sum(error**2)) / self.variation
+
     def tally(self, reference: Outputs, other: Outputs) -> Moved:
-        return Moved(self.vector(reference, reference), self.vector(reference, other))
+        before, after = self.vector(reference, reference), self.vector(reference, other)
+        (vectors, cosines), noise = self._gallery, self._noise(reference, other)
+        changed = math.sqrt(noise) / 2  # As trained encoders have it.
+        if len(vectors) >= _FEWEST_TO_RANK:
+            # Both vectors of a pair have an error.
+            moved = cosines + math.sqrt(2) * (vectors @ (after - before))
+            changed = 1 - np.sum(_nearest(cosines) & _nearest(moved)) / np.sum(_nearest(cosines))
+        is_itself = vectors @ before > 1 - 1e-9
+        first, second = (np.where(is_itself, -2, vectors @ x).argmax() for x in (before, after))
+        return Moved(noise, float(changed), float(before @ after), bool(first == second))
 
     def loss(self, tallies: Tallies) -> float:
-        return min(100, 100 * float(np.mean([x.distance for x in tallies])) / self.variation)
+        # Samples in tight groups keep their neighbours through errors that others would not.
+        changed, noise = np.mean([(x.neighbours, x.noise) for x in tallies], axis=0)
+        return float(100 * min(1, max(changed, noise)))
+
+    def unseen(self, tallies: Tallies) -> float:
+        """Other samples have other close calls."""
+        return self.loss(tallies) * 2 / math.sqrt(len(self.seen))
 
     def divergence(self, reference: Outputs, other: Outputs) -> float:
-        return Embeddings.loss(self, [self.tally(reference, other)]) / 500
+        return self._noise(reference, other) / 3
 
     def figures(self, tallies: Tallies) -> list[Figure]:
-        before, after = (np.array(x) @ np.array(self.seen).T for x in zip(*map(_pair, tallies)))
-        is_itself = before > 1 - 1e-9
-        before, after = (np.where(is_itself, -2, x).argmax(axis=1) for x in (before, after))
-        cosine = 1 - float(np.mean([x.distance for x in tallies])) / 2
-        same = share("the same nearest neighbour", before == after)
-        return [same, Figure("mean cosine", 100 * cosine, 0)]
+        same = share("the same nearest", np.array([x.has_same_nearest for x in tallies]))
+        return [same, Figure("mean cosine", 100 * float(np.mean([x.cosine for x in tallies])), 0)]
 
 
-def _pair(moved: Moved) -> tuple[Array, Array]:
-    return moved.before, moved.after
+def _nearest(cosines: Array) -> Array:
+    """For each row, whether each column is among its nearest tenth."""
+    count = len(cosines) // 10
+    return np.asarray(cosines >= np.partition(cosines, -count, axis=1)[:, -count, None])
 
 
 def _are_spread(vectors: Array) -> bool:

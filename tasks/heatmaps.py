@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from .clues import Clues, Outputs, as_maps, named
 from .shipping import Answer, Spec, _decode_field, pixel_field, ships
 
 _NEAR = 0.05  # Of the map's longer side.
+_COARSEST = 30  # A map of fewer cells has the same tolerance in cells.
 _VISIBLE = 0.35  # Of the height of a clear peak.
 
 
@@ -36,12 +37,13 @@ class Heatmaps(Task):
 
     name, measure = "heatmaps", "the points"
 
-    def __init__(self, spec: Spec, by: str, maps: Array) -> None:
-        super().__init__(spec["outputs"], by, spec)
-        self.spec = spec
-        self.ground = float(np.median(maps))
-        self.height = float(np.quantile(maps.max(axis=(2, 3)), 0.9)) - self.ground or 1.0
-        self.near = max(_NEAR * max(maps.shape[2:]), 1.5) * max(spec["unit"])
+    def __init__(
+        self, outputs: Sequence[str], by: str, decoder: Spec | None, scores: Array, side: float
+    ) -> None:
+        """`scores` has each map along its last axis. `side` is in the units of `peaks`."""
+        super().__init__(outputs, by, decoder)
+        self.ground, self.near = float(np.median(scores)), _NEAR * side
+        self.height = float(np.quantile(scores.max(axis=-1), 0.9)) - self.ground or 1.0
 
     @classmethod
     def find(cls, clues: Clues) -> Iterator[Task]:
@@ -61,11 +63,18 @@ class Heatmaps(Task):
             table = pixels | {"row": pixels["column"], "column": pixels["row"]}
             spec = {"task": "heatmaps", "outputs": [name], "count": count, "columns": columns}
             unit = [clues.picture[0] / columns, clues.picture[1] / rows]
-            yield cls(spec | {"maps": table | {"width": rows * columns}, "unit": unit}, by, maps)
+            spec |= {"maps": table | {"width": rows * columns}, "unit": unit}
+            side = max(rows, columns, _COARSEST) * max(unit)
+            yield cls([name], by, spec, maps.reshape(len(maps), count, -1), side)
+
+    def peaks(self, outputs: Outputs) -> Array:
+        """A row of x, y and the peak's height for each point."""
+        assert self.decoder is not None
+        return _decode_peaks(self.decoder, outputs)
 
     def tally(self, reference: Outputs, other: Outputs) -> Array:
         """The peaks that are lost or made up, and those that count."""
-        want, got = (_decode_peaks(self.spec, x) for x in (reference, other))
+        want, got = (self.peaks(x) for x in (reference, other))
         before, after = ((x[:, 2] - self.ground) / self.height for x in (want, got))
         moved = ramp(np.linalg.norm(got[:, :2] - want[:, :2], axis=1) / self.near, 0.6, 1.4)
         lost = np.maximum(moved * (before > _VISIBLE), ramp(np.abs(after - before), 0.15, 0.35))
@@ -82,11 +91,12 @@ class Heatmaps(Task):
         )
 
     def divergence(self, reference: Outputs, other: Outputs) -> float:
-        want, got = (
-            x[self.outputs[0]].astype(np.float64) - self.ground for x in (reference, other)
-        )
-        weights = (np.maximum(want, got) / self.height).clip(0, 1) ** 2
-        return float(np.sum(weights * (got - want) ** 2) / (weights.sum() + 1) / self.height**2)
+        total = 0.0
+        for name in self.outputs:
+            want, got = ((x[name] - self.ground) / self.height for x in (reference, other))
+            weights = np.maximum(want, got).clip(0, 1) ** 2
+            total += float(np.sum(weights * (got - want) ** 2) / (weights.sum() + 1))
+        return total
 
 
 def _has_peaks(maps: Array) -> bool:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 
 from ..irgraph.query import Array
-from .base import ASKED, Tallies, Task, real_steps
+from .base import ASKED, Task, real_steps
 from .clues import Clues, Outputs, long_axes, named
 from .embeddings import Embeddings, Moved, _decode_direction
 
@@ -17,22 +17,18 @@ _LEAST_WIDTH = 32
 _CACHE = r"present|past|cache|key_values"
 
 
-@dataclass(frozen=True)
-class _Steps(Moved):
-    noise: float  # The real steps' squared error, as a share of their variation.
-
-
 class Hidden(Embeddings):
-    """The worse of the pooled vector's loss and the steps' own. Padding does not count.
+    """The pooled vector's neighbours, or the steps' own noise if that is more. Not of padding.
 
     A sentence is the mean of its real tokens, and a picture is its class token.
     """
 
-    name, measure = "hidden", "the distances between states"
+    name, measure = "hidden", "the neighbours"
 
     def __init__(self, output: str, by: str, mask: str | None, has_class_token: bool) -> None:
         super().__init__(output, by)
         self.decoder, self.mask, self.has_class_token = None, mask, has_class_token
+        self.is_cache = named(output, _CACHE)
         self.moments: list[Array] = []
 
     @classmethod
@@ -72,15 +68,16 @@ class Hidden(Embeddings):
         variances = squares - means**2
         return np.asarray(np.maximum(variances, max(float(np.median(variances)), 1e-30)))
 
-    def tally(self, reference: Outputs, other: Outputs) -> _Steps:
+    def _steps_noise(self, reference: Outputs, other: Outputs) -> float:
         errors = self._steps(reference, other) - self._steps(reference, reference)
-        pooled = super().tally(reference, other)
-        return _Steps(pooled.before, pooled.after, float(np.mean(errors**2 / self.variances)))
+        return float(np.mean(errors**2 / self.variances))
 
-    def loss(self, tallies: Tallies) -> float:
-        steps = min(100, 100 * float(np.mean([each.noise for each in tallies])))
-        return max(steps, super().loss(tallies))
+    def tally(self, reference: Outputs, other: Outputs) -> Moved:
+        pooled, noise = super().tally(reference, other), self._steps_noise(reference, other)
+        if self.is_cache:  # Nothing pools it.
+            return replace(pooled, noise=noise, neighbours=0)
+        return replace(pooled, noise=max(noise, pooled.noise))
 
     def divergence(self, reference: Outputs, other: Outputs) -> float:
-        moved = self.tally(reference, other)
-        return (moved.noise + moved.distance / self.variation) / 10
+        pooled = 0 if self.is_cache else super().divergence(reference, other)
+        return pooled + self._steps_noise(reference, other) / 8

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+import numpy as np
+
 from .base import Tallies, Task
 from .clues import Clues
 from .embeddings import Embeddings
@@ -22,6 +24,10 @@ class Identities(Embeddings):
 
     name, measure = "identities", "the matches"
 
+    def __init__(self, output: str, by: str | None) -> None:
+        super().__init__(output, by)
+        self.limit = 5.0
+
     @classmethod
     def find(cls, clues: Clues) -> Iterator[Task]:
         """A small picture, no attention, and a projection last. Pooled features are no identity."""
@@ -35,5 +41,5 @@ class Identities(Embeddings):
                     yield task
 
     def loss(self, tallies: Tallies) -> float:
-        shrunk = (1 - super().loss(tallies) / 200) ** 2
+        shrunk = (1 - min(1, float(np.mean([x.noise for x in tallies]))) / 2) ** 2
         return min(100, 100 * ((_THRESHOLD / shrunk - _THRESHOLD) / (1 - _THRESHOLD)) ** 2)

@@ -24,17 +24,18 @@ from .judge import Tasks, rows_of
 from .masks import Masks
 from .pictures import Pictures
 from .points import Points
+from .simcc import SimCC
 from .text import Text
 from .tokens import Tokens
 from .values import Values
 
 # Each is offered the outputs that those before it left, so the more particular come first.
 _KINDS = (
-    *(Boxes, Text, Tokens, Hidden, Heatmaps, Masks, Points),
+    *(Boxes, SimCC, Text, Tokens, Hidden, Heatmaps, Masks, Points),
     *(Identities, Embeddings, Classes, Pictures),
 )
 _BY_NAME: dict[str, Sequence[type[Task]]] = {kind.name: [kind] for kind in _KINDS}
-_BY_NAME |= {"pixels": [Masks, Tokens], General.name: []}
+_BY_NAME |= {"heatmaps": [SimCC, Heatmaps], "pixels": [Masks, Tokens], General.name: []}
 NAMES = tuple(sorted(_BY_NAME))
 
 _MOST_LOOKED_AT = 16

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..irgraph.query import Array
 from .base import ASKED, Task, ramp, real_steps
-from .classes import Classes
+from .classes import Classes, commonest_share
 from .clues import Clues, Outputs, long_axes, named, sums_to_one
 
 _LEAST_VOCABULARY = 1024
@@ -31,7 +31,9 @@ class Tokens(Classes):
             are_probabilities = sums_to_one(stack, -1)
             by = "its Softmax" if are_probabilities else "its name" if named(name, "logit") else ""
             if clues.asked or (by and (len(sizes) == 2 or is_step)):
-                task = cls(name, ASKED if clues.asked else by, sizes[-1], are_probabilities)
+                is_rare = stack[..., 0].size > len(stack) and commonest_share(stack) > 0.5
+                evidence = ASKED if clues.asked else None if is_rare else by
+                task = cls(name, evidence, sizes[-1], are_probabilities)
                 task.mask = clues.mask_of(sizes[0]) if len(sizes) == 2 else None
                 yield task
 

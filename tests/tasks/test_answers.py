@@ -160,7 +160,7 @@ def test_tied_scores_are_not_the_same_class():
 def test_labels_decide_where_they_prove_a_greater_loss():
     reference = [{"logits": np.float32([[0.01, 0, -9 - seed]])} for seed in range(32)]
     other = [{"logits": x["logits"][:, [1, 0, 2]]} for x in reference]
-    (loss,) = losses(tasks_of(reference, "Gemm"), reference, other, labels=[0] * 32)
+    (loss,) = losses(tasks_of(reference, "Gemm", "classes"), reference, other, labels=[0] * 32)
     assert (loss.points, loss.verdict) == (100, "lost") and "top-1 in floats 100.0" in str(loss)
 
 
@@ -250,3 +250,38 @@ def test_a_users_task_takes_its_outputs_and_leaves_the_rest():
 def test_a_task_that_cannot_read_the_outputs_is_refused():
     with pytest.raises(npuopt.InputError, match="--task boxes"):
         case("logits", wanted="boxes")
+
+
+def test_the_expected_loss_of_neighbours_is_what_a_search_shows():
+    def nearest(samples):
+        x = np.vstack([each["features"] for each in samples])
+        x /= np.linalg.norm(x, axis=1, keepdims=True)
+        return np.argsort(-x @ x.T)[:, 1:31]
+
+    _, reference = case("features", 300)
+    other = noisy(reference, 0.15)
+    kept = np.mean([np.isin(*pair) for pair in zip(nearest(reference), nearest(other))])
+    (loss,) = losses(case("features")[0], reference[:16], other)
+    assert abs(loss.points - 100 * (1 - kept)) < loss.margin < 5
+
+
+@pytest.mark.parametrize("steps", [1, 200])
+def test_a_rare_class_cannot_vanish_unnoticed(steps):
+    logits = normal(0, 64 * steps, 2) + np.float32([8, 0])
+    logits[::50, 1] += 16
+    reference = [{"y": softmax(x)} for x in logits.reshape(64, 1, steps, 2)]
+    silent = [{"y": np.broadcast_to(np.float32([1, 0]), (1, steps, 2))}] * 64
+    assert "lost" in verdicts(tasks_of(reference, "Gemm Softmax"), reference, silent)
+
+
+def test_joints_along_two_axes_are_points():
+    def rows(shift):
+        maps = [np.roll(heat(seed), shift, axis=3) for seed in range(16)]
+        return [{"simcc_x": x.max(axis=2), "simcc_y": x.max(axis=3)} for x in maps]
+
+    tasks = tasks_of(reference := rows(0), "MatMul")
+    assert kinds(tasks) == ["heatmaps"]
+    assert [verdicts(tasks, reference, x) for x in (noisy(reference, 0.02), rows(3))] == [
+        {"good"},
+        {"lost"},
+    ]
