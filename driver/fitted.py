@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ..quantize.traps import Trap
 from ..report.stored import Report
+from ..verify.half_range import Survey
 from .chain import MAIN, Part
 from .plan import Plan
 
@@ -22,6 +23,7 @@ class Fitted:
     report: Report
     spare: Sequence[Part] = ()  # See `Split.spare`.
     traps: Sequence[Trap] = ()
+    survey: Survey | None = None  # Of the tensors' sizes, if the chip computes any in FP16.
     path: Path | None = None  # The main part's draft, once it is saved. The others lie beside it.
     files: Sequence[Path] = ()  # Every draft that saving wrote.
 

@@ -27,7 +27,7 @@ from .steps.accuracy import measure_accuracy
 from .steps.bundling import write_bundle
 from .steps.compiling import Compiled, compile_parts
 from .steps.fitting import fit, prepare
-from .steps.overflow import fit_into_fp16
+from .steps.fp16 import fit_into_fp16, judge_fp16
 from .steps.publishing import Drafts, drafts_for, publish_drafts, remove_stale_parts
 from .steps.quantizing import Scaled, quantize_parts
 from .steps.saving import save_and_compare, save_parts
@@ -125,7 +125,7 @@ def _run(job: Job, asked: Settings, drafts: Drafts) -> Result:
     scaled = quantize_parts(job, fitted, stick, asked) if asked.quantizes else Scaled()
     accuracy = measure_accuracy(job, fitted, scaled, asked)
     compiled = compile_parts(job, fitted, stick, scaled, asked) if asked.build else Compiled()
-    report = judge(fitted, scaled, accuracy, compiled)
+    report = judge(judge_fp16(job, fitted, stick, scaled), scaled, accuracy, compiled)
     report = replace(report, notes=[*report.notes, *(stick.notes if stick else ())])
     if drafts.bundle:
         notes = write_bundle(job, fitted, compiled, asked, drafts.bundle, decoders)

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from ..report.accuracy import Accuracy
 from ..report.compilation import Compilation
+from ..report.data import RangeFault
 from ..report.losses import Loss
 from ..report.stored import Report
 from ..report.verdict import GOOD, LOST, UNKNOWN, Evidence, RunVerdict
@@ -51,11 +52,26 @@ def _evidence(report: Report) -> Iterator[Evidence]:
         yield Evidence(GOOD, f"Legal for {target}{after}, and checked")
     if report.tuning and not report.tuning.ok:
         yield Evidence(LOST, f"Legal for {target}, but tuning failed", TOOLCHAIN_FAILED)
+    if report.range_fault:
+        yield _of_range(report.range_fault)
     # The Q/DQ model stands in for a compiled file, until the simulator's own answers are known.
     if report.accuracy and not (done and all(each.losses for each in done)):
         yield _of_stand_in(report.accuracy, target)
     for each in done:
         yield _of_compiled(each, target)
+
+
+def _of_range(fault: RangeFault) -> Evidence:
+    """A simulator may compute more finely than a board, so its agreement does not clear this."""
+    harm = "NaN or infinite" if fault.error is None else f"wrong by {fault.error:.0%}"
+    where = "a made-up input" if fault.sample is None else f"sample {fault.sample + 1}"
+    summary = f"{fault.cause}, which makes {fault.output} {harm} on {where}"
+    advice = "Rescale it in the source model, or end the model before it with --outputs." + (
+        f" npuopt could not, since {fault.obstacle}." if fault.obstacle else ""
+    )
+    if fault.sample is None:
+        return Evidence(UNKNOWN, summary, ACCURACY_UNKNOWN, f"Give samples with --data. {advice}")
+    return Evidence(LOST, summary, ACCURACY_LOST, advice)
 
 
 def _of_stand_in(accuracy: Accuracy, target: str) -> Evidence:

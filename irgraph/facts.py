@@ -58,6 +58,8 @@ MEASURED: Fact[ir.Node, bool] = Fact(False)
 LACKS_KERNEL: Fact[ir.Node, bool] = Fact(False)
 # Why the model does not run as far as this node.
 CANNOT_RUN: Fact[ir.Node, str] = Fact("")
+# The chip will compute it in FP16, as a layer of its own.
+IN_FP16: Fact[ir.Node, bool] = Fact(False)
 # What it was made of when the rewriter last saw it.
 FINGERPRINT: Fact[ir.Node, tuple[object, ...]] = Fact(())
 
@@ -71,8 +73,8 @@ SAMPLE: Fact[ir.Value, NDArray[Any] | None] = Fact(None)
 EXCERPT: Fact[ir.Value, NDArray[Any] | None] = Fact(None)
 # Its shape, type and stored tensor when the rewriter last saw it.
 CLAIMS: Fact[ir.Value, tuple[object, ...] | None] = Fact(None)
-# The largest magnitude that the user's samples gave it, if that is past FP16's range.
-PEAK: Fact[ir.Value, float] = Fact(0.0)
+# How many times it should be halved to suit FP16's range. Negative for doubling.
+HALVINGS: Fact[ir.Value, int] = Fact(0)
 # A step function reads it, or reads something computed from it.
 FEEDS_STEP: Fact[ir.Value, bool] = Fact(False)
 

@@ -7,7 +7,8 @@ only for some numbers asks here. Float bounds hold to within rounding.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -20,12 +21,14 @@ from .patterns import normalization_ending_at
 from .query import (
     Array,
     Declined,
+    argument,
     constant,
     is_constant,
     is_float,
     is_op,
     operands,
     reads,
+    scalar,
 )
 from .regions import ancestors
 
@@ -53,6 +56,36 @@ def interval(value: ir.Value) -> Interval:
 def holds(value: ir.Value) -> Holds:
     """Whether the tensor may hold infinities or NaN, which multiplying by a mask would spread."""
     return interval(value).holds if is_float(value) else Holds.FINITE
+
+
+def reach(graph: ir.Graph, inputs: Mapping[ir.Value, Interval]) -> dict[ir.Value, Interval]:
+    """Bounds for each computed tensor, through learned layers too, given some of the inputs'."""
+    found = dict(inputs)
+    for node in graph:
+        low, high = -INF, INF
+        given = [found.get(x) or _known(x) for x in (*_data_of(node), *_limits_of(node))]
+        with suppress(Declined), np.errstate(all="ignore"):
+            if node.domain or not given or not is_float(node.outputs[0]):
+                continue
+            if is_op(node, "Conv", "Gemm", "MatMul") and given[0].magnitude < INF:
+                high = _gain(node) * given[0].magnitude + sum(x.magnitude for x in given[2:])
+                low = -high
+            elif is_op(node, "Pow") and scalar(node.inputs[1]) == 2:
+                low, high = 0, given[0].magnitude * given[0].magnitude
+            else:
+                low, high = bounds_after(node, given)
+        found[node.outputs[0]] = Interval(*or_unbounded(float(low), float(high)))
+    return found
+
+
+def _gain(node: ir.Node) -> float:
+    """The most by which a layer with stored weights can multiply its input's magnitude."""
+    weights = np.abs(constant(node.inputs[1]))
+    if is_op(node, "Conv") or argument(node, "transB"):
+        sums = weights.reshape(len(weights), -1).sum(axis=1)
+    else:
+        sums = weights.sum(axis=max(weights.ndim - 2, 0))
+    return float(sums.max(initial=0) * abs(argument(node, "alpha", 1)))
 
 
 def hand_on(old: ir.Value, new: ir.Value, readers: Sequence[ir.Node]) -> None:

@@ -214,6 +214,17 @@ class Tuning(Record):
     trials: list[TuningTrial]
 
 
+@dataclass(frozen=True)
+class RangeFault(Record):
+    """An overflow or underflow in FP16 that harms an output, and that no rewrite avoids."""
+
+    cause: str
+    output: str
+    error: float | None  # Relative. None for NaN or infinity.
+    sample: int | None  # Counted from 0. None for a made-up one.
+    obstacle: str = ""  # Why it was not rewritten.
+
+
 @dataclass
 class RunRecord:
     """What one run did and found."""
@@ -234,6 +245,7 @@ class RunRecord:
     bundle: str | None = None  # The folder that --bundle wrote.
     accuracy: Accuracy | None = None
     times: list[PredictedTime] = field(default_factory=list)
+    range_fault: RangeFault | None = None
     verdict: RunVerdict | None = None  # None until the run has been judged, and in format 1.
     exit_code: int = 1  # What the command line returns for this run.
 

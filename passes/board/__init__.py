@@ -3,12 +3,18 @@
 from __future__ import annotations
 
 from ...rewrite.rule import Pass, Stage, rules_in
-from . import npu_forms, overflow, reported, small_tpus
+from . import epsilons, npu_forms, overflow, reported, small_tpus, written_norms
 
 RESCALE_OVERFLOW = Pass(
     "rescale-overflow",
-    "Scale down the tensors that pass FP16's largest number on the samples, and undo that after.",
-    [overflow.rescale_overflow],
+    "Keep tensors within FP16's range, by powers of two that are undone after.",
+    [written_norms.rescale_norm, overflow.rescale_overflow],
+    Stage.LEGALIZE,
+)
+PROTECT_EPSILONS = Pass(
+    "protect-epsilons",
+    "Keep a logarithm or a division finite where FP16 rounds its epsilon to 0.",
+    [epsilons.floor_logarithm, epsilons.floor_divisor],
     Stage.LEGALIZE,
 )
 
@@ -32,4 +38,5 @@ PASSES = (
         Stage.LEGALIZE,
     ),
     RESCALE_OVERFLOW,
+    PROTECT_EPSILONS,
 )
