@@ -109,6 +109,9 @@ class EarlierRuns:
         if self.key is None or not all(map(_is_repeatable, reports)):
             return
         paths = [path for report in reports for path in report.published]
+        has_bundle = any(report.bundle for report in reports)
+        if paths[0].parent != self.call.output.parent or has_bundle != bool(self.call.bundle):
+            return  # It failed, and has stood aside for an earlier result.
         with suppress(OSError, UnicodeError):
             read = [(os.fsencode(x), self.contents.of(x)) for x in self._looked_for(inputs)]
             published = {str(path): list(_files_of(path)) for path in paths}
@@ -161,10 +164,8 @@ def _paths(call: Call, row: OptionRow) -> list[Path]:
 
 
 def _is_repeatable(report: Report) -> bool:
-    """A toolchain may fail or run out of time by chance, and a failed run may have stood aside."""
+    """A toolchain may fail or run out of time by chance."""
     if report.tuning and not (report.tuning.ok and report.tuning.finished):
-        return False
-    if report.exit_code and _lasting(report.notes) != report.notes:
         return False
     ended = (x.ok and (x.checked or x.declined or x.losses) for x in report.compilations)
     return report.legal and all(ended)

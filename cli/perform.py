@@ -37,6 +37,7 @@ def _build(call: Call, earlier: EarlierRuns | None) -> list[Report]:
 
     with watching() as progress:
         options: dict[str, Any] = call.options | {"output": call.output, "progress": progress}
+        options["cache"] = earlier and earlier.for_quantiser
         if call.sizes:
             results = optimize_sizes(call.model, call.target, call.sizes, **options)
         else:

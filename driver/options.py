@@ -16,6 +16,7 @@ from .rows import Checked, Group, option
 if TYPE_CHECKING:
     from ..rewrite.rule import Pass, Rule
     from ..tasks import Scorer
+    from .cache import StepCache
 
 PathLike = str | os.PathLike[str]
 OWN_CALIBRATION = "npuopt"
@@ -350,3 +351,4 @@ class Options(FitOptions):
     output: PathLike | None = None
     compile: CompileOptions | None = None
     quantize: QuantizeOptions | None = None
+    cache: StepCache | None = None  # The command line's.

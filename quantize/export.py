@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -27,32 +29,48 @@ from .smoothing import takes_gain
 _BELOW_127 = 126.9
 
 
+class FloatForm(NamedTuple):
+    """A scheme as a float model, and the results of its nodes that run in floats."""
+
+    model: onnx.ModelProto
+    floats: list[str]
+
+
+@dataclass(eq=False)
 class Quantized:
     """A scheme in the forms that leave the quantiser."""
 
-    def __init__(self, model: ir.Model, scheme: Scheme, table: Table) -> None:
-        self._source, self._plan, self.table = model, scheme, table
-        self.model, self.has_integers = qdq_model(model, scheme), bool(scheme.integer)
-        self.spans = {str(value.name): grid.span for value, grid in scheme.grids.items()}
+    model: onnx.ModelProto
+    table: Table
+    spans: dict[str, tuple[float, float]]
+    has_integers: bool
+    _make_float_form: Callable[[], FloatForm]
+
+    @classmethod
+    def of(cls, model: ir.Model, scheme: Scheme, table: Table) -> Quantized:
+        def float_form() -> FloatForm:
+            writer = _Writer(model, scheme)
+            return FloatForm(writer.write(), writer.floats)
+
+        spans = {str(value.name): grid.span for value, grid in scheme.grids.items()}
         for layer in scheme.network.layers:
-            if layer.cap is not None and len(layer.nodes) > 1 and layer.name in self.spans:
+            if layer.cap is not None and len(layer.nodes) > 1 and layer.name in spans:
                 # For a compiler that keeps the Relu apart.
-                self.spans[str(layer.nodes[-2].outputs[0].name)] = self.spans[layer.name]
+                spans[str(layer.nodes[-2].outputs[0].name)] = spans[layer.name]
+        return cls(qdq_model(model, scheme), table, spans, bool(scheme.integer), float_form)
 
     def in_floats(self) -> onnx.ModelProto:
         """For a compiler that takes `spans` and `floats` beside a float model."""
-        return self._float_writer.proto
+        return self._float_form.model
 
     @property
     def floats(self) -> list[str]:
         """The results of that model's nodes that run in floats."""
-        return self._float_writer.floats
+        return self._float_form.floats
 
     @cached_property
-    def _float_writer(self) -> _Writer:
-        writer = _Writer(self._source, self._plan)
-        writer.write()
-        return writer
+    def _float_form(self) -> FloatForm:
+        return self._make_float_form()
 
     def runnable(self) -> Runnable:
         """The Q/DQ model, to be run."""

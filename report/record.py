@@ -18,7 +18,7 @@ class WarningNote(str):
 
 
 class TidyingNote(str):
-    """A note on files that were in a run's way, which says nothing of its result."""
+    """A note on what earlier runs had left, which says nothing of this one's result."""
 
 
 class _TidyingWarning(TidyingNote, WarningNote):

@@ -20,7 +20,7 @@ from ...quantize.search import Search, search_for_scheme
 from ...quantize.workbench import Brief, Workbench
 from ...report.accuracy import Accuracy, LayerLoss, SearchStep
 from ...report.data import finite
-from ...report.record import warning
+from ...report.record import tidying, warning
 from ...tasks import Tasks, recognise
 from ...verify.inputs import Sample
 from ...verify.runtime import CannotRun
@@ -32,6 +32,7 @@ from ..options import QuantizeOptions
 from ..settings import Settings
 from ..yardstick import Yardstick
 from .advice import Outlook, Prospect
+from .kept_scales import KeptScales, Scales
 
 _SEEN_OF_A_PART = 16
 
@@ -69,7 +70,7 @@ def quantize_parts(job: Job, fitted: Fitted, stick: Yardstick | None, asked: Set
         if stick is None:
             raise CannotRun("onnxruntime runs it on none of the samples")
         work = Quantizing(options, stick, notes=notes)
-        made = {part: _quantize(job, fitted, work, part, table) for part in fitted.on_npu}
+        made = _search(job, fitted, work, table, KeptScales.of(job, fitted, stick, asked))
     except CannotRun as error:
         why = f"npuopt cannot quantise this model ({error})"
         if asked.build is None or options.steers:
@@ -78,6 +79,19 @@ def quantize_parts(job: Job, fitted: Fitted, stick: Yardstick | None, asked: Set
             ) from None
         return Scaled(notes=[warning(f"the vendor calibrates, since {why}.")])
     return Scaled(made, work, _write(job, fitted, made), work.notes)
+
+
+def _search(
+    job: Job, fitted: Fitted, work: Quantizing, table: Table, kept: KeptScales | None
+) -> Mapping[Part, Quantized]:
+    if kept and (earlier := kept.load()):
+        work.accuracy, work.outlook = earlier.accuracy, earlier.outlook
+        work.notes = [*earlier.notes, *tidying(["The scales are those of an earlier, equal run."])]
+        return earlier.made
+    made = {part: _quantize(job, fitted, work, part, table) for part in fitted.on_npu}
+    if kept:
+        kept.keep(Scales(made, work.accuracy, work.outlook, work.notes))
+    return made
 
 
 def _check_table(table: Table, fitted: Fitted) -> list[str]:
@@ -140,7 +154,7 @@ def _quantize(job: Job, fitted: Fitted, work: Quantizing, part: Part, table: Tab
         f" {trap.reason}."
         for trap in spared[-1:]
     ]
-    return Quantized(part.model, scheme, table_of(scheme, bench.groups, bench.able))
+    return Quantized.of(part.model, scheme, table_of(scheme, bench.groups, bench.able))
 
 
 def _record(work: Quantizing, search: Search) -> None:

@@ -18,10 +18,11 @@ from npuopt.codegen import Environment
 from npuopt.driver import pipeline
 from npuopt.driver.cache import Cache
 from npuopt.driver.fingerprints import key_of
+from npuopt.driver.steps import quantizing
 from npuopt.files import digest_of
 from npuopt.targets import get_backend
 
-HIT = "from the cache"
+HIT, SAME_SCALES = "from the cache", "The scales are those of"
 INT8 = "m.onnx -t rk3588 --quantize int8 --max-loss 90 --min-db 0 -o out.onnx --data "
 RESULTS = Path("cache/results")
 
@@ -93,13 +94,14 @@ def test_a_change_builds_again(run, monkeypatch, change):
     run()
     CHANGES[change](monkeypatch)
     assert not run()
+    assert (SAME_SCALES in run.said) == (change == "the toolchain")
 
 
 def test_only_flags_that_change_the_result_build_again(run):
     run()
     assert run(INT8 + "./data/ -v --report r.html")
-    assert not run(INT8 + "data --std 2")
-    assert not run(INT8 + "data --no-cache")
+    for flags in ("--std 2", "--max-slowdown 1", "--no-cache"):
+        assert not run(f"{INT8}data {flags}") and SAME_SCALES not in run.said
     assert run() and "earlier" not in run.said
 
 
@@ -122,7 +124,7 @@ def test_files_that_other_files_name_count_too(run):
     assert not run(listed) and run(listed)
 
     overwrite("data/1.npy", 9)
-    assert not run(listed)
+    assert not run(listed) and SAME_SCALES not in run.said
     Path("w").write_bytes(Path("w").read_bytes()[4:] + bytes(4))
     assert not run(listed)
     shutil.copytree("data", "lists/data")
@@ -175,9 +177,24 @@ def test_a_run_that_loses_accuracy_still_says_so(run):
     assert not run(strict, code=5) and run(strict, code=5)
 
 
-def test_a_missing_toolchain_is_asked_for_each_time(run, monkeypatch):
-    monkeypatch.delenv("NPUOPT_RKNN2_PYTHON", raising=False)
-    assert not any(run(INT8 + "data --compile", code=4) for _ in range(2))
+@pytest.mark.parametrize("chip", ["rk3588", "bm1684"])
+def test_a_retry_compiles_again_but_does_not_quantise_again(run, monkeypatch, chip):
+    for name in ("RKNN2", "TPU_MLIR"):
+        monkeypatch.delenv(f"NPUOPT_{name}_PYTHON", raising=False)
+    call = INT8.replace("rk3588", chip) + "data --compile --keep-script --report r.json"
+
+    def made():
+        files = [Path("out.int8.onnx"), Path("out.ranges.json"), *Path("out.build").glob("*.*")]
+        return {x: x.read_bytes() for x in files}, json.loads(Path("r.json").read_text())[
+            "accuracy"
+        ]
+
+    run(call, code=4)
+    first = made()
+    monkeypatch.setattr(quantizing, "search_for_scheme", None)
+
+    assert not run(call + " --timeout 99", code=4) and made() == first
+    assert not run(call, code=4)
 
 
 def test_show_and_clear(run):
