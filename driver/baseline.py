@@ -14,7 +14,7 @@ from ..errors import InputError
 from ..frontend.images import Preparation
 from ..frontend.interface import describe
 from ..frontend.normalization import InputSpec, normalizations, normalize
-from ..frontend.samples import Dataset, load_samples
+from ..frontend.samples import Dataset, Media, load_samples
 from ..frontend.source import Source
 from ..irgraph.query import dtype, shape
 from ..report.data import WholeCheck, finite
@@ -25,7 +25,7 @@ from ..verify.probes import Trace, is_free
 from ..verify.runtime import CannotRun, needs_float64
 from ..verify.tally import shown_outputs
 from .options import InputOptions
-from .reading import given_data, media_of, preparation_of
+from .reading import given_data
 
 CHECKED_SAMPLES = 8
 
@@ -35,15 +35,19 @@ def input_specs(graph: ir.Graph) -> list[InputSpec]:
     return [InputSpec(str(value.name), shape(value), dtype(value)) for value in graph.inputs]
 
 
-def user_data(graph: ir.Graph, options: InputOptions, how: Preparation | None = None) -> Dataset:
-    """What `data` holds. It has no samples if there is no `data`."""
-    specs, given = input_specs(graph), given_data(options)
+def user_data(
+    specs: Sequence[InputSpec], options: InputOptions, how: Preparation, media: Media
+) -> Dataset:
+    """What `data` holds for these inputs. It has no samples if there is no `data`."""
+    given = given_data(options)
     if given and isinstance(given[0], Path):
-        found = load_samples(given, specs, how or preparation_of(options), media_of(options))
+        found = load_samples(given, specs, how, media)
         if options.resize and not found.has_pictures:
             found.notes.append("--resize has no use, as --data holds no pictures.")
         return found
-    return Dataset([{spec.name: _fitted(sample, spec) for spec in specs} for sample in given])
+    runs = given if all(isinstance(each, Sequence) for each in given) else [given]
+    samples = [{spec.name: _fitted(x, spec) for spec in specs} for run in runs for x in run]
+    return Dataset(samples, lengths=[len(run) for run in runs if run])
 
 
 def _fitted(sample: Any, spec: InputSpec) -> Any:

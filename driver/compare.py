@@ -19,10 +19,11 @@ from ..verify.models import Runnable
 from ..verify.noise import jitter
 from ..verify.runtime import CannotRun
 from ..verify.tally import difference
-from .baseline import Baseline, checked_samples, original_of, user_data
+from .baseline import Baseline, checked_samples, original_of
 from .options import InputOptions
-from .reading import BOUND_NAMES, open_model
+from .reading import BOUND_NAMES, open_model, preparation_of
 from .rows import taking
+from .sequences import find_state, read_samples, with_state
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,9 @@ def compare(options: _Compare) -> Comparison:
         old, new = _load_alike(*sources)
         if mismatch := _interface_mismatch(old.graph, new.graph):
             return Comparison("refuted", None, 0.0, mismatch)
-        data = user_data(old.graph, options)
+        state = find_state(sources[0], old.graph, options)
+        data = read_samples(state, old.graph, options, preparation_of(options))
+        data, _ = with_state(data, state, sources[0], old.graph, options, scratch)
         real = checked_samples(data.samples, old.graph, options)
         baseline = Baseline.of(original_of(sources[0], old.graph), old.graph, real)
         other = original_of(sources[1], new.graph)

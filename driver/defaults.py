@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, TypeVar
 
 import numpy as np
 import onnx_ir as ir
 
+from ..frontend.images import Preparation
 from ..frontend.normalization import InputSpec, takes_pixels
 from ..frontend.samples import Dataset
 from ..frontend.usage import Usage
 from ..irgraph.query import is_op
 from ..report.record import warning
-from .baseline import input_specs, user_data
+from .baseline import input_specs
 from .options import InputOptions, Options
 from .reading import preparation_of
 
@@ -22,16 +23,16 @@ Given = TypeVar("Given", bound=InputOptions)
 
 
 def with_defaults(
-    options: Given, usage: Usage | None, graph: ir.Graph
+    options: Given, usage: Usage | None, graph: ir.Graph, read: Callable[[Preparation], Dataset]
 ) -> tuple[Given, Dataset, list[str]]:
     """The options with the model's own preparation, the samples as they read them, and notes."""
     pictures = [spec for spec in input_specs(graph) if spec.image_axis]
     only_rewrites = isinstance(options, Options) and not (options.data or options.compile)
     if usage is None or len(pictures) != 1 or only_rewrites:
-        return options, user_data(graph, options), []
+        return options, read(preparation_of(options)), []
     (spec,) = pictures
     taken = _resizing(options, usage, spec)
-    data = user_data(graph, options, preparation_of(replace(options, **taken)))
+    data = read(preparation_of(replace(options, **taken)))
     obstacle = _against_statistics(options, usage, spec, graph, data)
     if not (obstacle or options.mean or options.std):
         taken = _statistics(usage, spec) | taken

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from copy import copy
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import onnx_ir as ir
@@ -37,6 +38,7 @@ from .defaults import with_defaults
 from .options import RewriteOptions
 from .plan import SIMPLIFIER, Plan
 from .reading import open_model
+from .sequences import find_state, read_samples, with_state
 from .steps.stages import is_quantised, rewrite, wanted_opset
 from .steps.timing import times_of
 
@@ -66,8 +68,11 @@ class Job:
         self.before = outline(self._spare)
         self.notes = list(self.source.notes)
         self._per_channel = per_channel_scales(self._spare)
-        options, data, taken = with_defaults(options, self.source.usage, graph)
+        state = find_state(self.source, graph, options)
+        read = partial(read_samples, state, graph, options)
+        options, data, taken = with_defaults(options, self.source.usage, graph, read)
         self.options = options
+        data, self.state = with_state(data, state, self.source, graph, options, scratch)
         self.samples = data.samples  # Before mean and std.
         self.sample_files = data.sources
         self.notes += [*taken, *data.notes]
@@ -85,6 +90,7 @@ class Job:
         given = [Path(model)] if isinstance(model, str | os.PathLike) else []
         # No output may replace these.
         self.inputs = [*given, *self.source.weight_files, *data.files, *map(Path, options.plugins)]
+        self.inputs += self.source.made_from
         self.inputs += [path for file in given for path in files_beside(file)]
 
     def load(self) -> ir.Model:

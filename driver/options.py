@@ -120,6 +120,17 @@ class InputOptions(Checked):
         within=(1, 1e8),
         needs="data",
     )
+    state: Mapping[str, str] | Sequence[str] = option(
+        (), STREAMS, "IN=OUT", help="an output feeds an input at the next step; or auto", many=True
+    )
+    cache_length: int | None = option(
+        None,
+        STREAMS,
+        "TOKENS",
+        help="fix the length of a key-value cache that grows",
+        read=int,
+        within=(2, 2048),
+    )
     limits: Mapping[str, int | None] = option(
         {},
         REWRITING,

@@ -26,6 +26,7 @@ from .settings import Settings, resolve
 from .steps.accuracy import measure_accuracy
 from .steps.bundling import write_bundle
 from .steps.compiling import Compiled, compile_parts
+from .steps.drift import measure_drift
 from .steps.fitting import fit, prepare
 from .steps.fp16 import fit_into_fp16, judge_fp16
 from .steps.publishing import Drafts, drafts_for, publish_drafts, remove_stale_parts
@@ -125,6 +126,8 @@ def _run(job: Job, asked: Settings, drafts: Drafts) -> Result:
     scaled = quantize_parts(job, fitted, stick, asked) if asked.quantizes else Scaled()
     accuracy = measure_accuracy(job, fitted, scaled, asked)
     compiled = compile_parts(job, fitted, stick, scaled, asked) if asked.build else Compiled()
+    state = measure_drift(job, fitted, stick, accuracy, asked)
+    fitted = replace(fitted, report=replace(fitted.report, state=state))
     report = judge(judge_fp16(job, fitted, stick, scaled), scaled, accuracy, compiled)
     report = replace(report, notes=[*report.notes, *(stick.notes if stick else ())])
     if drafts.bundle:

@@ -12,13 +12,16 @@ import numpy as np
 
 from ..errors import InputError
 from ..frontend.arguments import parse_input_shape
+from ..frontend.cache import fix_cache
 from ..frontend.images import Preparation
-from ..frontend.interface import GivenShapes
+from ..frontend.interface import FromSamples, GivenShapes
 from ..frontend.normalization import check_statistics
 from ..frontend.open_shapes import FirstSample
 from ..frontend.pytorch import TorchOptions
 from ..frontend.samples import Media
 from ..frontend.source import ModelLike, Source, as_onnx
+from ..frontend.state import given_pairs, is_past
+from ..irgraph.query import Shape
 from ..rewrite.bounds import Bounds
 from .options import InputOptions
 
@@ -87,7 +90,39 @@ def open_model(model: ModelLike, options: InputOptions, scratch: Path) -> Source
     file, notes = as_onnx(model, torch, scratch)
     source = Source(file, shapes, options.input_values, options.outputs, bounds_of(options), notes)
     source.given = Path(model) if isinstance(model, str | os.PathLike) else None
-    if given := given_data(options):
-        first = given if isinstance(given[0], Path) else given[0]
-        source.from_samples = FirstSample(first, media_of(options)).filled
+    source.from_samples = _open_sizes(options)
+    if options.cache_length:
+        return fix_cache(source, options.cache_length, scratch / "cache.onnx", options.progress)
     return source
+
+
+def first_sample(options: InputOptions) -> FirstSample | None:
+    """None if there is no `data`."""
+    if not (given := given_data(options)):
+        return None
+    if isinstance(given[0], Path):
+        return FirstSample(given, media_of(options))
+    samples = (x for each in given for x in (each if isinstance(each, Sequence) else [each]))
+    return FirstSample(next(samples, {}), media_of(options))
+
+
+def _open_sizes(options: InputOptions) -> FromSamples:
+    """The samples settle them. The one open axis of a state is its batch, wherever it lies."""
+    first, pairs = first_sample(options), given_pairs(options.state)
+
+    def filled(name: str, sizes: Sequence[int | None], names: Sequence[str]) -> Shape | None:
+        if first and first.holds(names):
+            return first.filled(name, sizes, names, is_step=False)
+        state = set(names[1:] if pairs is None else pairs)
+        if name in state and not is_past(name):
+            return tuple(size or 1 for size in sizes) if sizes.count(None) == 1 else None
+        if options.cache_length and first:
+            state |= {each for each in names if not first.holds([each])}
+        given = [each for each in names if each not in state]
+        return (
+            first.filled(name, sizes, given, is_step=bool(state))
+            if first and name in given
+            else None
+        )
+
+    return filled

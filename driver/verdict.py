@@ -59,6 +59,12 @@ def _evidence(report: Report) -> Iterator[Evidence]:
         yield _of_stand_in(report.accuracy, target)
     for each in done:
         yield _of_compiled(each, target)
+    if (state := report.state) and state.doubt:
+        summary = f"Made for {target}, but the drift of its state is unknown"
+        yield Evidence(UNKNOWN, summary, ACCURACY_UNKNOWN, f"{state.doubt}.")
+    elif state and any(loss.verdict != GOOD for loss in state.losses):
+        advice = report.accuracy.advice if report.accuracy else "Try a finer --quantize."
+        yield _of_losses(state.losses, f"Over whole sequences, the model for {target}", advice)
 
 
 def _of_range(fault: RangeFault) -> Evidence:

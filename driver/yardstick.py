@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain
@@ -46,6 +46,13 @@ class Roles:
         tried = min(max(count // 8, 2), _MOST_TRIALS) if count - held >= _FEWEST_TO_CHOOSE else 0
         return cls(order[held + tried :], order[held : held + tried], order[:held])
 
+    @classmethod
+    def around(cls, indices: Sequence[int], held: Collection[int]) -> Roles:
+        """Steps of one sequence are alike, so they are held out together."""
+        rest = [index for index in indices if index not in held]
+        tried = min(len(rest) // 8, _MOST_TRIALS)
+        return cls(rest[tried:], rest[:tried], [index for index in indices if index in held])
+
     @property
     def everything(self) -> list[int]:
         """The best evidence first."""
@@ -66,7 +73,10 @@ class Yardstick:
 def yardstick(job: Job, fitted: Fitted, asked: Settings) -> Yardstick | None:
     """From the user's samples, or else made-up ones. None if the float model runs on none."""
     options, is_real = asked.accuracy, len(job.samples) > 0
-    roles = Roles.deal(_distinct(job.samples))
+    distinct, state = _distinct(job.samples), job.state
+    if state.sequences and options.labels is not None:
+        raise InputError("--labels are for single samples, and not sequences. Leave them out.")
+    roles = Roles.around(distinct, state.held_samples) if state.sequences else Roles.deal(distinct)
     most = MOST_SEEN if asked.precision == "int8" else _MOST_SEEN_FOR_FLOATS
     made_up = ({**x, **y} for x, y in zip(job.baseline.samples, job.baseline.expected))
     stream = _float_results(job, fitted, roles.everything[:most]) if is_real else made_up
@@ -79,6 +89,7 @@ def yardstick(job: Job, fitted: Fitted, asked: Settings) -> Yardstick | None:
         wanted,
         made_up=not is_real,
         plugins=asked.plan.tasks,
+        state=state.pairs.values(),
     )
     labels, notes = None, []
     if options.labels is not None:
@@ -86,7 +97,7 @@ def yardstick(job: Job, fitted: Fitted, asked: Settings) -> Yardstick | None:
             raise InputError("--labels are for one classifier with a batch of 1. Leave them out.")
         sizes = len(job.samples), tasks.classifier.width
         labels = read_labels(options.labels, job.sample_files, *sizes)
-    if copies := len(job.samples) - len(roles.everything):
+    if (copies := len(job.samples) - len(roles.everything)) and not state.sequences:
         notes.append(f"{copies} of the samples are identical to others, and count only once.")
     if options.min_db is not None and all(x.limit_at(options.min_db) is None for x in tasks.active):
         notes.append(warning(f"--min-db does not apply to {tasks}. Give --max-loss."))

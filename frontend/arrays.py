@@ -85,6 +85,12 @@ def members(file: Path, specs: Sequence[InputSpec]) -> list[str]:
     )
 
 
+def has_arrays_for(file: Path, names: Sequence[str]) -> bool:
+    """Whether it is a .npz file that feeds all of these inputs."""
+    is_archive = file.is_file() and magic_of(file).startswith(ARCHIVE)
+    return is_archive and bool(_chosen(keys_of(file), names))
+
+
 def stored_shape(file: Path, name: str, names: Sequence[str]) -> tuple[int, ...] | None:
     """Of the array for one of the inputs that the file feeds. None if it has none."""
     magic = magic_of(file)

@@ -11,6 +11,7 @@ import onnx_ir as ir
 from ..errors import InputError, unknown_name
 from ..irgraph import facts
 from ..irgraph.query import Array, Shape, is_tensor, static_shape
+from .state import cache_pairs
 
 GivenShapes = Sequence[tuple[str | None, Shape]]
 # From an input's name, its sizes so far and every input's name, to its shape in the samples.
@@ -126,10 +127,8 @@ def fix_input_shapes(
             names = [str(each.name) for each in graph.inputs]
             found = from_samples(str(value.name), dims, names) if from_samples and dims else None
             if found is None or value.shape is None:
-                raise _still_open(value, dims)
-            notes.append(
-                f"{describe(value)} is {list(found)}, to fit --data; --input-shape sets another."
-            )
+                raise _still_open(graph, value, dims)
+            notes.append(f"{describe(value)} was set to {list(found)}; --input-shape sets another.")
             symbols |= {name: x for d, x in zip(value.shape.dims, found) if (name := _symbol(d))}
             dims = list(found)
         elif open_axes:
@@ -140,12 +139,17 @@ def fix_input_shapes(
     return notes
 
 
-def _still_open(value: ir.Value, dims: Sequence[int | None]) -> InputError:
+def _still_open(graph: ir.Graph, value: ir.Value, dims: Sequence[int | None]) -> InputError:
     is_tokens = value.dtype is not None and value.dtype.is_integer() and len(dims) == 2
     example = ",".join(str(size or (128 if is_tokens else 224)) for size in dims)
     return InputError(
         f"The input {describe(value)} has a dynamic size, and an NPU needs a fixed one."
         f" Pass, for example, --input-shape {value.name}:{example or '1,3,224,224'}"
+        + (
+            ". For a cache that grows, --cache-length 256 sets all sizes."
+            if cache_pairs(graph)
+            else ""
+        )
     )
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from ..errors import InputError
 from ..irgraph.query import Shape
 from . import arrays, sample_files
 from .recordings import Recordings, is_recording
@@ -35,17 +36,32 @@ class FirstSample:
     def _sentences(self) -> Sentences | None:
         return Sentences(self._media.tokenizer) if self._media.tokenizer else None
 
-    def filled(self, name: str, sizes: OpenShape, names: Sequence[str]) -> Shape | None:
-        """`sizes` with the open ones as the samples have them. `names` are all of the inputs."""
+    def holds(self, names: Sequence[str]) -> bool:
+        """Whether it has an array or a file of its own for each of these inputs."""
+        if isinstance(self._data, Mapping):
+            return set(names) <= set(self._data)
+        try:
+            row = self._rows(names)[0]
+        except InputError:  # They are read again, for the inputs that they are meant for.
+            return False
+        with listing_errors(row[0]):
+            return bool(row[1:]) or arrays.has_arrays_for(row[0], names)
+
+    def filled(
+        self, name: str, sizes: OpenShape, names: Sequence[str], *, is_step: bool
+    ) -> Shape | None:
+        """`sizes` with the open ones as the samples have them. `names` are all that they feed."""
         if isinstance(self._data, Mapping):
             return _filled(sizes, np.shape(self._data[name])) if name in self._data else None
         rows = self._rows(names)
         files = [row[names.index(name) if row[1:] else 0] for row in rows]
+        if not files[0].is_file():
+            return None
         with listing_errors(files[0]):
             stored = arrays.stored_shape(files[0], name, names if len(rows[0]) == 1 else [name])
             if stored is not None:
                 return _filled(sizes, stored)
-            if sizes.count(None) > 1 or self._media.is_stepwise:
+            if sizes.count(None) > 1 or is_step:
                 return None  # How much a model takes at each step is not for its samples to say.
             if recordings := list(filter(is_recording, files)):
                 length = Recordings(self._media.sample_rate, None).fitting_length(recordings)

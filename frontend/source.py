@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -38,6 +38,7 @@ class Source:
     conversion_notes: Sequence[str] = ()
     from_samples: interface.FromSamples | None = None
     given: Path | None = None  # The user's file, of which `file` may be a conversion.
+    made_from: Collection[Path] = ()  # The user's weight files, if `file` is derived from them.
     # Found while loading.
     usage: Usage | None = None
     notes: list[str] = field(default_factory=list)

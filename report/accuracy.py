@@ -60,6 +60,16 @@ class Accuracy(Record):
         self.doubt = "" if self.ok or worst.verdict == LOST else worst.why
 
 
+@dataclass
+class CarriedState(Record):
+    """A model's state, and what the build loses as errors add up in it."""
+
+    pairs: dict[str, str]  # From an input to the output that feeds it.
+    most_steps: int | None = None  # What a cache has room for.
+    losses: list[Loss] = field(default_factory=list)  # Over whole sequences.
+    doubt: str = ""  # Why there are none, where the verdict needs them.
+
+
 def _rank(loss: Loss) -> tuple[bool, bool, float]:
     return loss.verdict == GOOD, loss.verdict != LOST, -(loss.points or 0) / (loss.limit or 1)
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from .accuracy import Accuracy
+from .accuracy import Accuracy, CarriedState
 from .compilation import Compilation
 from .record import Record
 from .verdict import RunVerdict
@@ -248,6 +248,7 @@ class RunRecord:
     range_fault: RangeFault | None = None
     verdict: RunVerdict | None = None  # None until the run has been judged, and in format 1.
     exit_code: int = 1  # What the command line returns for this run.
+    state: CarriedState | None = None
 
     @property
     def rewrites(self) -> list[Rewrite]:

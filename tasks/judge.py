@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -90,6 +91,14 @@ class Tasks:
         """The task that labels are for."""
         heads = [task for task in self.found if type(task) is Classes]
         return heads[0] if len(heads) == 1 and self.batch == 1 else None
+
+    def without(self, names: Collection[str]) -> Tasks:
+        """The tasks of the other outputs, if there are any."""
+        if set(self.outputs) <= set(names):
+            return self
+        found = [task for task in self.found if not set(task.outputs) <= set(names)]
+        general = {name: task for name, task in self.general.items() if name not in names}
+        return Tasks(found, general, self.batch, self.made_up)
 
     def see(self, reference: Mapping[str, Any]) -> None:
         """Take in one sample's float outputs."""
@@ -216,11 +225,12 @@ def _lack(evidence: _Evidence) -> str:
 
 
 def _spread(loss: Callable[[Tallies], float], samples: Sequence[Tallies]) -> float:
-    """The standard error of a loss, by the jackknife."""
+    """The standard error of a loss, by the jackknife. Neighbours in time are left out together."""
     groups = min(len(samples), _GROUPS)
     if groups < 2:
         return 0
-    rests = ([x for i, x in enumerate(samples) if i % groups != left] for left in range(groups))
+    cuts = [len(samples) * group // groups for group in range(groups + 1)]
+    rests = ([*samples[:start], *samples[end:]] for start, end in pairwise(cuts))
     return float(np.std([loss(_joined(rest)) for rest in rests])) * math.sqrt(groups - 1)
 
 

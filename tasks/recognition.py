@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -55,11 +55,12 @@ def recognise(
     *,
     made_up: bool = False,
     plugins: Sequence[UserTask] = (),
+    state: Collection[str] = (),
 ) -> Tasks:
     """Tasks that claim every output. `reference` has each sample's float outputs, and its inputs.
 
     They show what varies between samples, so give all that there are. Of inputs that were
-    `made_up`, only the size of the outputs is believed.
+    `made_up`, only the size of the outputs is believed. Outputs that are `state` hold no answers.
     """
     require_task(wanted)
     stream = iter(reference)
@@ -74,6 +75,8 @@ def recognise(
     floats = [name for name in clues.free if rows[0][name].dtype.kind == "f"]
     general = {name: General(name, clues) for name in floats}
     with np.errstate(all="ignore"):
+        unread = [x for x in floats if x in state] if set(clues.free) - set(state) else []
+        clues.free = [name for name in clues.free if name not in unread]
         found = list(_find(clues, wanted, plugins))
         for task in (*found, *general.values()):
             task.open_outputs = clues.open_outputs

@@ -44,3 +44,48 @@ def encoder():
         E=weights(len(WORDS), 8),
         last=[2],
     )
+
+
+def recurrent():
+    return parsed(
+        """(float[1,16] x, float[1,16] h) => (float[1,16] y, float[1,16] next) {
+        a = Gemm(x, W)  b = Gemm(h, R)  s = Add(a, b)  next = Tanh(s)  y = Gemm(next, W) }""",
+        W=weights(16, 16),
+        R=weights(16, 16, seed=1) / 2,
+    )
+
+
+def integrator():
+    """Its state is a sum, to which each step adds little."""
+    return parsed(
+        """(float[1,16] x, float[1,16] h) => (float[1,16] y, float[1,16] next) {
+        a = Gemm(x, I)  next = Add(a, h)  y = Gemm(next, I) }""",
+        I=np.eye(16, dtype=np.float32),
+    )
+
+
+_COUNTERS = ", int64[B,N] attention_mask, int64[B,T] position_ids"
+_GIVEN = """p = Gather(P, position_ids)  m = Cast<to=1>(attention_mask)  off = Sub(m, unit)
+    bias = Mul(off, huge)"""
+# The position is the cache's length, and the scores fall with a token's age.
+_COUNTED = """sizes = Shape("past_key_values.0.key")  n = Gather(sizes, one)  p = Gather(P, n)
+    all = Add(n, one)  places = Range(zero, all, one)  ages = Sub(places, n)
+    bias = Cast<to=1>(ages)"""
+
+
+def decoder(has_counters=True, mixing="w = Softmax(biased)"):
+    """One attention layer whose cache grows, with positions for 12 tokens."""
+    return parsed(
+        f"""(int64[B,T] input_ids, float[B,P,8] "past_key_values.0.key"
+        {_COUNTERS if has_counters else ""}) => (float[B,T,12] logits, float[B,N,8] "present.0.key")
+        {{ {_GIVEN if has_counters else _COUNTED}
+        e = Gather(E, input_ids)  x = Add(e, p)  k = MatMul(x, K)
+        "present.0.key" = Concat<axis=1>("past_key_values.0.key", k)
+        keys = Transpose<perm=[0,2,1]>("present.0.key")  s = MatMul(x, keys)  biased = Add(s, bias)
+        {mixing}  mixed = MatMul(w, "present.0.key")  logits = MatMul(mixed, V) }}""",
+        E=3 * weights(len(WORDS), 8),
+        P=3 * weights(12, 8, seed=1),
+        K=weights(8, 8),
+        V=weights(8, 12),
+        **{"zero": 0, "one": 1, "unit": np.float32(1), "huge": np.float32(3e38)},
+    )

@@ -67,7 +67,7 @@ def _varied(value: ir.Value, salt: int, random: np.random.Generator) -> Array:
     sizes, kind = shape(value), dtype(value)
     if kind.kind not in "iub":
         return _plain(value, salt, 1) if kind.kind == "O" else normal(sizes, 1.0, salt, kind)
-    if rows := _table_rows(value):
+    if rows := table_rows(value):
         return np.asarray(random.integers(0, rows, sizes)).astype(kind)
     if kind.itemsize == 1 and kind.kind != "b":
         return np.asarray(random.integers(0, 256, sizes)).astype(kind)
@@ -88,7 +88,7 @@ def _plain(value: ir.Value, salt: int, whole: int) -> Array:
     return np.asarray(size / (1 + size) + (1 - whole)).astype(kind)
 
 
-def _table_rows(value: ir.Value) -> int | None:
+def table_rows(value: ir.Value) -> int | None:
     """The size of the smallest table that the value indexes, as token ids do."""
     found = []
     for node in readers(value):
@@ -96,5 +96,5 @@ def _table_rows(value: ir.Value) -> int | None:
             sizes = static_shape(node.inputs[0])
             found.append(sizes[node.attributes.get_int("axis", 0)] if sizes else None)
         elif is_op(node, "Cast", *RESHAPES) and node.inputs[0] is value:
-            found.append(_table_rows(node.outputs[0]))
+            found.append(table_rows(node.outputs[0]))
     return min(filter(None, found), default=None)

@@ -32,6 +32,7 @@ def _made_up(model: Model, size: Any) -> dict[str, Any]:
 
 def _timed_steps(model: Model, given: dict[str, Any], size: int | None) -> Any:
     """Milliseconds."""
+    model.reset()  # Or a cache would fill up.
     marks = [time.perf_counter()]
     chosen, raw = model.prepare(given, size)
     marks.append(time.perf_counter())

@@ -119,7 +119,7 @@ def _input(tables: _Tables, manifest: Entry, size: Entry, part: Entry, tensor: E
         port |= _statistics(tables, original, math.prod(original["shape"][axis + 1 :]))
     for pair in manifest["state"]:
         if pair["input"] == name and (source := output_index(part, pair["output"])) is not None:
-            port |= {"is_state": 1, "source": source}
+            port |= {"is_state": 1, "source": source, "most": pair.get("most", 0)}
     return port
 
 

@@ -156,6 +156,9 @@ class Model:
 
     def compute(self, size: Any, raw: dict[str, Any], parts: int) -> dict[str, Any]:
         """Run a size's first so many parts. Gives their outputs, and moves the state on."""
+        for pair in self.manifest["state"]:
+            if "most" in pair and raw[pair["input"]].max() >= pair["most"]:
+                raise BundleError(f"The cache is full after {pair['most']} steps. Call reset().")
         known = _Known(size["inputs"], raw)
         for part in size["parts"][:parts]:
             arrays = [(raw if x.get("mean") else known)[x["name"]] for x in part["inputs"]]

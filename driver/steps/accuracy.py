@@ -15,9 +15,11 @@ from ..chain import Chain
 from ..feeds import Feeds
 from ..fitted import Fitted
 from ..job import Job
+from ..sequences import Stretch
 from ..settings import Settings
 from ..yardstick import MOST_SEEN, Yardstick
 from .advice import advise
+from .drift import rolled_losses, stand_in
 from .quantizing import Scaled
 
 _FEWEST_TO_POOL = 32  # With fewer, the held-out ones could not show that the others flatter.
@@ -32,6 +34,8 @@ def measure_accuracy(job: Job, fitted: Fitted, scaled: Scaled, asked: Settings) 
         return None
     stick, accuracy = work.yardstick, work.accuracy
     accuracy.samples, accuracy.recognised = len(stick.roles.held_out), str(stick.tasks)
+    if job.state.sequences:
+        accuracy.samples = sum(len(each.steps) - each.start for each in job.state.held_out)
     try:
         losses = _losses(job, fitted, scaled, stick)
     except CannotRun as error:
@@ -48,15 +52,21 @@ def _losses(job: Job, fitted: Fitted, scaled: Scaled, stick: Yardstick) -> list[
         labels = stick.labels and [stick.labels[index] for index in indices]
         return stick.tasks.measure(_pairs(job, fitted, scaled, indices), stick.limits, labels)
 
-    roles = stick.roles
+    def rolled(stretches: Sequence[Stretch]) -> list[Loss]:
+        return rolled_losses(job, fitted, stick, stand_in(fitted, scaled.made), stretches)
+
+    roles, state = stick.roles, job.state
     if not roles.held_out:
         found = measured(roles.everything)
         return [
             replace(x, verdict=UNKNOWN, why=_ONE_SAMPLE) if x.verdict != LOST else x for x in found
         ]
-    found = measured(roles.held_out)
+    found = rolled(state.held_out) if state.sequences else measured(roles.held_out)
     if any(loss.verdict == UNKNOWN for loss in found):
-        return list(map(_pooled, found, measured(roles.everything[:MOST_SEEN])))
+        on_all = (
+            rolled(state.sequences) if state.sequences else measured(roles.everything[:MOST_SEEN])
+        )
+        return list(map(_pooled, found, on_all))
     return found
 
 
@@ -76,13 +86,8 @@ def _pairs(
 ) -> Iterator[tuple[Results, Results]]:
     """Each sample's results in floats and in integers."""
     floats, samples = Chain(fitted.parts, fitted.path), Feeds(job.samples, job.by_input).normalized
-    integers = [
-        (part, scaled.made[part].runnable() if part.on_npu else part.runnable(fitted.path))
-        for part in fitted.parts
-    ]
+    integers = stand_in(fitted, scaled.made)
     for done, index in enumerate(indices):
         job.options.progress("Measuring accuracy", done / len(indices))
-        known = dict(sample := samples[index])
-        for part, model in integers:
-            known |= model.run(part.inputs(known))
-        yield floats.run(sample), known
+        sample = samples[index]
+        yield floats.run(sample), integers(sample)

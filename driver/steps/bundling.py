@@ -55,12 +55,8 @@ def write_bundle(
     asked: Settings,
     draft: Path,
     decoders: Sequence[Entry],
-    state: Mapping[str, str] | None = None,
 ) -> list[str]:
-    """Gather the parts in `draft`, with a self-test, if all are compiled. Returns notes.
-
-    `state` has, for each input that carries state, the output that feeds it at the next run.
-    """
+    """Gather the parts in `draft`, with a self-test, if all are compiled. Returns notes."""
     assert asked.bundle and asked.build
     if not compiled.builds or not all(each.result.ok for each in compiled.builds):
         old = f" {asked.bundle} is from an earlier run." if asked.bundle.exists() else ""
@@ -72,7 +68,7 @@ def write_bundle(
             " bundle. Use the toolchain that it installs, with no vendor option that changes them."
         )
     job.options.progress("Writing the bundle", None)
-    graph, how, state = job.original.model.graph, preparation_of(job.options), state or {}
+    graph, how, state = job.original.model.graph, preparation_of(job.options), job.state.pairs
     specs, builds = input_specs(graph), {each.part: each for each in compiled.builds}
     name = size_name([spec.shape for spec in specs])
     (place := draft / name).mkdir(parents=True)
@@ -105,7 +101,7 @@ def write_bundle(
         **write_runners(draft, fitted.plan.backend, fitted.plan.target),
         "cores": asked.build.cores,
         **how.settings,
-        "state": [{"input": name, "output": source} for name, source in state.items()],
+        "state": job.state.entries,
         "sizes": [size],
     }
     write_manifest(draft, entries)

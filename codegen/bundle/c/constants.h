@@ -25,6 +25,7 @@ typedef struct {
     size_t means, run;
     int runtime_normalizes; /* The runtime knows them, and applies them to what it converts. */
     int is_state, source;   /* The output `source` becomes this input. */
+    int most;               /* Unless 0, this input counts a cache's steps, up to so many. */
     int gives_integers, own_zero_point; /* The model ends in a QuantizeLinear. */
     float step;                         /* An integer's worth, for the self-test. */
     uint32_t prepared_crc;              /* Of the test picture's pixels. */

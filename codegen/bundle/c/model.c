@@ -223,6 +223,16 @@ void npu_reset(npu_model *model)
     }
 }
 
+int npu_is_full(const npu_model *model)
+{
+    for (int i = 0; i < model->part->input_count; i++) {
+        int most = model->part->inputs[i].most;
+        if (most && npu_value(&model->context.inputs[i], 0) > most - 0.5)
+            return 1;
+    }
+    return 0;
+}
+
 int npu_run(npu_model *model)
 {
     const npu_part *part = model->part;
@@ -231,6 +241,8 @@ int npu_run(npu_model *model)
     for (int i = 0; i < part->input_count; i++)
         if (!model->is_set[i])
             return npu_fail("The input '%s' was not given.", part->inputs[i].tensor.name);
+    if (npu_is_full(model))
+        return npu_fail("The cache is full. Call npu_reset.");
     if (npu_vendor.run(&model->context))
         return -1;
     for (int i = 0; i < part->input_count; i++)

@@ -122,6 +122,8 @@ int npu_get_answers(npu_model *model, const npu_answer **answers);
 int npu_get_output(const npu_model *model, int output, float *values);
 /* Clears the state that is carried from run to run. */
 void npu_reset(npu_model *model);
+/* Whether a key-value cache has no room for another run. */
+int npu_is_full(const npu_model *model);
 
 /* A pool runs several frames at once, each on a core of its own, and keeps their order. */
 

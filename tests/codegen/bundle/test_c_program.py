@@ -29,7 +29,8 @@ STATEFUL = echo_size({"x": (1, 2), "h": (1, 2, 1, 2)})
 @pytest.fixture(scope="module")
 def program(tmp_path_factory):
     folder = tmp_path_factory.mktemp("my 'bundle' $x")
-    constants = echo_bundle(folder, [PICTURE, STATEFUL], state=[{"input": "h_in", "output": "h"}])
+    state = [{"input": "h_in", "output": "h", "most": 3}]
+    constants = echo_bundle(folder, [PICTURE, STATEFUL], state=state)
     (folder / "c").mkdir()
     return sanitized(folder / "c/run", constants, TEST_SOURCES / "echo.c")
 
@@ -61,6 +62,7 @@ def test_state_starts_from_zeros_and_is_carried(program, tmp_path):
 
     assert [x["values"] for x, _ in runs] == [[1, 1], [2, 1], [3, 1]]
     assert [h["values"] for _, h in runs] == [[1] * 4, [2] * 4, [3] * 4]
+    assert "The cache is full" in refusal(program, *files, files[0], ADD="1")
 
 
 def test_a_failure_is_reported_even_if_the_runtime_only_logs_it(program, frames):

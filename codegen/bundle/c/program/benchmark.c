@@ -104,6 +104,8 @@ static int time_one(results *found)
     double *times = model ? npu_allocate(STEPS * frames, sizeof *times) : NULL, total = 0;
     int failed = !times || npu_run(model); /* The first run is slow. */
     for (size_t i = 0; !failed && i < STEPS * frames; i++) {
+        if (i % STEPS == PREPARE && npu_is_full(model))
+            npu_reset(model);
         double start = milliseconds();
         failed = do_step(model, &found->frame, (int)(i % STEPS));
         times[i % STEPS * frames + i / STEPS] = milliseconds() - start;
