@@ -133,7 +133,10 @@ def _listed_apart(clues: Clues, picture: Picture, tables: Sequence[Table]) -> It
         scores = next((x for x in others if x.is_fraction), None)
         if classes and scores and (coding := _listed_coding(table[:4], scores, picture)):
             rows = level(coding[1], None, {"box": table[:4], "scores": scores, "class": classes})
-            yield Layout(describe(clues, coding[0], [rows], iou=None), "its lists of boxes")
+            spec = describe(clues, coding[0], [rows], iou=None)
+            # How many there are changes with each doubtful one, and the boxes show it.
+            spec["outputs"] += [x for x in clues.free if named(x, "^num_?(det|box)")]
+            yield Layout(spec, "its lists of boxes")
             return
 
 

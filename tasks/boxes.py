@@ -277,8 +277,9 @@ class Boxes(Task):
         """Without objects, the best score is all that a ranked list holds."""
         if not self.is_ranked:
             return outputs
+        scores = self.spec["levels"][0]["scores"]["output"]
         best = _decode_rows(self.spec, outputs, -np.inf)["score"].max(initial=0)
-        return {**outputs, **dict.fromkeys(self.outputs, np.array([1 + best], np.float32))}
+        return {**outputs, **dict.fromkeys(self.outputs, np.ones(1)), scores: np.array([1 + best])}
 
 
 def _bounded(errors: Array) -> Array:

@@ -16,6 +16,7 @@ from ..report.verdict import GOOD, LOST, UNKNOWN
 from .base import SURE, Tallies, Task, share
 from .classes import Classes
 from .clues import Outputs
+from .custom import Custom
 from .general import General
 from .shipping import Spec
 from .values import Values
@@ -60,15 +61,14 @@ class Tasks:
     """A model's tasks, which between them judge every output."""
 
     def __init__(
-        self, found: Sequence[Task], general: Mapping[str, General], batch: int, made_up: bool
+        self, found: Sequence[Task], general: Mapping[str, Task], batch: int, made_up: bool
     ) -> None:
-        """`general` has the general measure of every output of floats."""
+        """`general` has, for every output, the measure that assumes nothing of it."""
         self.found, self.general, self.batch, self.made_up = found, general, batch, made_up
         self.owners = {name: task for task in found for name in task.outputs}
-        self.outputs = list(dict.fromkeys([*general, *self.owners]))
+        self.outputs = list(general)
         # Invented inputs hold no answers, and a guess may tighten a verdict but never loosen it.
-        self.active = [x for x in found if not made_up or not set(x.outputs) & set(general)]
-        self.active += [x for x in found if made_up and x.name == "custom"]
+        self.active = [x for x in found if not made_up or isinstance(x, Custom)]
         sure = {name for task in self.active if task.by for name in task.outputs}
         self.active += [task for name, task in general.items() if name not in sure]
 
@@ -108,8 +108,8 @@ class Tasks:
                     task.see(self._view(task, row))
 
     def _view(self, task: Task, outputs: Outputs) -> Outputs:
-        owner = self.owners.get(task.outputs[0])
-        return owner.comparable(outputs) if owner and isinstance(task, General) else outputs
+        owner = self.owners.get(name := task.outputs[0])
+        return owner.comparable(outputs) if owner and task is self.general.get(name) else outputs
 
     def divergence(self, reference: Mapping[str, Any], other: Mapping[str, Any]) -> float:
         """A smooth stand-in for one sample's loss. It grows as the error squared."""
@@ -148,9 +148,7 @@ class Tasks:
             losses: dict[Task, Loss] = {}
             for task in self.active:
                 lacks = not calibrated and evidence[task].tallies and _lack(evidence[task])
-                backers: list[Task] = [
-                    x for x in self.general.values() if lacks and x.outputs[0] in task.outputs
-                ]
+                backers = [x for name, x in self.general.items() if lacks and name in task.outputs]
                 for judge in backers or [task]:
                     losses[judge] = _judge(evidence[judge], limits.of(judge), calibrated)
         if classifier and classifier in losses and labels is not None and answers:

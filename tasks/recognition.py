@@ -73,7 +73,7 @@ def recognise(
     rows = [row for sample in looked_at for row in rows_of(sample, batch)]
     clues = Clues(model, rows, list(dict.fromkeys(names)), made_up)
     floats = [name for name in clues.free if rows[0][name].dtype.kind == "f"]
-    general = {name: General(name, clues) for name in floats}
+    general = {name: (General if name in floats else Values)(name, clues) for name in clues.free}
     with np.errstate(all="ignore"):
         unread = [x for x in floats if x in state] if set(clues.free) - set(state) else []
         clues.free = [name for name in clues.free if name not in unread]
@@ -121,4 +121,3 @@ def _find(clues: Clues, wanted: str | Scorer | None, own: Sequence[UserTask]) ->
         yield from found
     for kind in () if wanted == General.name else _KINDS:
         yield from claim(kind.find(clues))
-    yield from claim(Values.find(clues))

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
 import numpy as np
 
 from ..irgraph.query import Array
@@ -19,18 +17,12 @@ class Values(Task):
     name, measure = "values", "the answers"
 
     def __init__(self, output: str, clues: Clues) -> None:
-        super().__init__([output], "its type")
+        super().__init__([output], "no task")
         values = np.concatenate([sample[output].ravel() for sample in clues.samples])
         kinds, counts = np.unique(values, return_counts=True)
         has_many = values.size > len(clues.samples) and 1 < len(kinds) <= _MOST_VALUES
         is_sparse = has_many and counts.max() > values.size / 2 and not clues.made_up
         self.background = kinds[counts.argmax()] if is_sparse else None
-
-    @classmethod
-    def find(cls, clues: Clues) -> Iterator[Task]:
-        for name in list(clues.free):
-            if clues.samples[0][name].dtype.kind != "f":
-                yield cls(name, clues)
 
     def tally(self, reference: Outputs, other: Outputs) -> Array:
         """How many answers changed, and how many there are."""

@@ -285,3 +285,10 @@ def test_joints_along_two_axes_are_points():
         {"good"},
         {"lost"},
     ]
+
+
+@pytest.mark.parametrize("made_up", [False, True])
+def test_a_map_of_one_class_settles_a_float_build(made_up):
+    reference = [{"y": np.zeros((1, SIDE, SIDE), int)}] * 2
+    tasks = tasks_of(reference, "Conv ArgMax", made_up=made_up)
+    assert tasks.decoders and verdicts(tasks, reference, reference, calibrated=False) == {"good"}
