@@ -27,9 +27,9 @@ def run(args: argparse.Namespace) -> int:
             say(console, f"  {each.advice}")
         elif each.mended_by or each.blocks:
             cure = (
-                f"Mended by {each.mended_by}."
+                f"Fixed by {each.mended_by}."
                 if each.mended_by
-                else f"No rule mends it. {each.advice}"
+                else f"No rule fixes it. {each.advice}"
             )
             say(console, f"  {cure}", "dim" if each.mended_by else None)
     blockers = [each for each in problems if each.blocks]
@@ -37,5 +37,5 @@ def run(args: argparse.Namespace) -> int:
         say(console, f"{args.target} takes this model as it is.", "bold green")
         return 0
     mended = sum(bool(each.mended_by) for each in blockers)
-    say(console, f"Violations: {len(blockers)}. npuopt mends {mended}.", "bold")
+    say(console, f"Violations: {len(blockers)}. npuopt fixes {mended}.", "bold")
     return 1

@@ -72,7 +72,7 @@ def make_plan(target: str | Target, options: RewriteOptions) -> Plan:
     mendable = {*DEFINED, OPERATOR, CPU_OPERATOR}
     for rule in (rule for each in extensions.passes for rule in each.rules):
         for name in sorted(set(rule.mends) - mendable):
-            raise unknown_name(f"limit, for {rule.name} to mend, called", name, sorted(mendable))
+            raise unknown_name(f"limit, for {rule.name} to fix, called", name, sorted(mendable))
     enable |= {NARROW_FLOAT64.name} if options.float32 else set()
     passes = tuple(
         replace(each, rules=[rule for rule in each.rules if spelled(rule.name) not in skip])

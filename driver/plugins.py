@@ -69,7 +69,7 @@ def _guarded(limit: Limit) -> Limit:
             raise
         except Exception as error:
             cause = describe_failure(error)
-            raise InputError(f"The constraint {limit.name} failed: {cause}. Mend it.") from None
+            raise InputError(f"The constraint {limit.name} failed: {cause}. Fix it.") from None
 
     return replace(limit, constraint=replace(limit.constraint, test=guarded))
 
@@ -97,7 +97,7 @@ def _import(plugin: str) -> ModuleType:
         SystemExit,
     ) as error:  # The plugin is the user's code, and can raise anything.
         raise InputError(
-            f"The plugin {plugin} did not load: {describe_failure(error)}. Mend it."
+            f"The plugin {plugin} did not load: {describe_failure(error)}. Fix it."
         ) from None
     finally:
         sys.path.remove(folder)

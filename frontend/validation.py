@@ -140,7 +140,7 @@ def validate_graph(graph: ir.Graph, label: str) -> None:
                 if not (value.producer() or value.is_graph_input() or value.is_initializer()):
                     raise InputError(
                         f"{label} is broken: {who} the tensor {value.name!r}, which is undefined."
-                        " Export it again, or mend the edit that removed its source."
+                        " Export it again, or fix the edit that removed its source."
                     )
     if not _is_sorted(graph):
         try:
@@ -148,7 +148,7 @@ def validate_graph(graph: ir.Graph, label: str) -> None:
         except ValueError:
             raise InputError(
                 f"{label} is broken: its nodes form a cycle through {_on_cycle(graph)!r}."
-                " Export it again, or mend the edit that closed the cycle."
+                " Export it again, or fix the edit that closed the cycle."
             ) from None
 
 

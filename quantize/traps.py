@@ -44,7 +44,7 @@ class Trap:
     def warning(self, cure: str) -> str:
         """A note for the report."""
         where = f"{origin(self.node)} ({self.node.op_type})"
-        return warning(f"{where} is an INT8 trap: {self.reason}. {cure}")
+        return warning(f"{where} loses its small values in INT8: {self.reason}. {cure}")
 
 
 @dataclass

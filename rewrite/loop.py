@@ -175,7 +175,7 @@ class Rewriter:
                 raise
             if is_foreign:
                 where = f"The rule {rule.name} failed on the node {origin(node)!r}"
-                raise InputError(f"{where}: {describe_failure(error)}. Mend it.") from None
+                raise InputError(f"{where}: {describe_failure(error)}. Fix it.") from None
             # The graph is untouched, so one faulty rule need not cost the user the whole run.
             facts.REJECTED[node] = {rule.name, *facts.REJECTED[node]}
             reason = f"it hit a fault in npuopt ({type(error).__name__}: {error})"

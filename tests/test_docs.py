@@ -20,7 +20,7 @@ from square_scenes import square_finder, write_scenes
 from npuopt.cli.parser import COMMANDS, make_parser
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def blocks(page, section=""):
@@ -38,7 +38,9 @@ def commands(text):
 def export_yolo(words):
     """With NPUOPT_TEST_YOLO_PYTHON, a Python that has ultralytics. Or else a small stand-in."""
     if not (python := os.environ.get("NPUOPT_TEST_YOLO_PYTHON")):
-        onnx.save(square_finder(), "yolov8n.onnx")
+        model, names = square_finder(), "{0: 'red', 1: 'blue'}"
+        onnx.helper.set_model_props(model, {"stride": "8", "task": "detect", "names": names})
+        onnx.save(model, "yolov8n.onnx")
         write_scenes(Path("photos"))
         return 0
     untrained = "import ultralytics; ultralytics.YOLO('yolov8n.yaml').save('yolov8n.pt')"
@@ -125,6 +127,15 @@ def test_a_face_embedder_to_rk1808(follow, monkeypatch):
 
 
 @pytest.mark.vendor
+def test_the_readme_draws_boxes(installed, follow):
+    installed("rk3588")
+    export_yolo(["export", "model=yolov8n.pt", "format=onnx"])
+
+    assert follow("../README.md", "Use it")[0] == [0, 0, 0]
+    assert np.any(np.asarray(Image.open("boxes.png")) != np.asarray(Image.open("photos/0.png")))
+
+
+@pytest.mark.vendor
 def test_a_yolo_to_a_board(installed, follow):
     installed("rk3588")
 
@@ -136,7 +147,6 @@ def test_a_yolo_to_a_board(installed, follow):
 @pytest.mark.parametrize(
     ("page", "section", "codes"),
     [
-        ("../README.md", "Use it", [0, 0]),
         ("compiling.md", "", [0, 0, 0]),
         ("on-the-board.md", "", [0, 0]),
         ("when-it-does-not-fit.md", "Find the nodes that the vendor fails on", [1]),

@@ -200,5 +200,5 @@ def _warnings(splitter: Splitter, traps: Sequence[Trap], *, may_cut: bool) -> li
         else:
             notes.append(trap.warning("Rescale that input in the source model, or keep floats."))
     if traps[3:]:
-        notes.append(warning(f"{len(traps) - 3} more nodes are INT8 traps."))
+        notes.append(warning(f"{len(traps) - 3} more nodes lose their small values in INT8."))
     return notes

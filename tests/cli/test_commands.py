@@ -78,11 +78,9 @@ def test_check_names_each_node_and_its_rule_and_writes_nothing(cli):
     before = set(Path().iterdir())
     code, text = cli("check face.onnx -t rk1808")
     assert code == 1
-    assert re.search(
-        r"wide \(Conv\): refused: its kernel is 9x9.*\n +Mended by split-kernels", text
-    )
-    assert re.search(r"size \(Shape\).*\n +Mended by fold-constants \(fold_shape\)", text)
-    assert re.search(r"opset 20.*\n +Mended by convert-opset", text)
+    assert re.search(r"wide \(Conv\): refused: its kernel is 9x9.*\n +Fixed by split-kernels", text)
+    assert re.search(r"size \(Shape\).*\n +Fixed by fold-constants \(fold_shape\)", text)
+    assert re.search(r"opset 20.*\n +Fixed by convert-opset", text)
     assert set(Path().iterdir()) == before
 
     cli("face.onnx -t rk1808")
@@ -95,7 +93,7 @@ def test_what_no_rule_mends_is_exit_1_with_its_name(cli):
         code, text = cli(command)
         assert code == 1
         assert "pick (NonZero)" in text
-    assert "No rule mends it" in text
+    assert "No rule fixes it" in text
     assert op_types(onnx.load("m.rk3588.onnx")) == ["NonZero"]
 
 

@@ -15,7 +15,7 @@ SAMPLES = [{"x": normal(1, 3, 12, 12, seed=seed)} for seed in range(4)]
 
 def warnings(model, target=INT8_ONLY, **options):
     notes = npuopt.optimize(model, target, **options).report.notes
-    return [note for note in notes if "INT8 trap" in note]
+    return [note for note in notes if "small values in INT8" in note]
 
 
 @pytest.mark.parametrize(("side", "is_trap"), [(640, True), (64, True), (-64, True), (16, False)])
@@ -50,7 +50,9 @@ def test_padding_and_class_tokens_are_no_trap(filler):
 @pytest.mark.parametrize("target", ["rk3588", INT8_ONLY])
 def test_a_split_cuts_before_the_trap(target):
     result = npuopt.optimize(boxes_and_scores(), target, split_host=True)
-    assert result.report.exit_code == 0 and not any("trap" in x for x in result.report.notes)
+    assert result.report.exit_code == 0 and not any(
+        "small values" in x for x in result.report.notes
+    )
     assert {value.name for value in result.model.graph.output} == {"boxes", "scores"}
     assert "less than one of 255 steps" in result.report.host["causes"][0]["reason"]
     got = run_chain([result.model, result.post], PICTURE)["joined"]
