@@ -40,7 +40,7 @@ def find_layouts(clues: Clues) -> Iterator[Layout]:
     if clues.picture is None:
         return
     tables = list(tables_of(clues))
-    for find in (_listed, _listed_apart, _by_stride, _apart, _joined):
+    for find in (_listed, _listed_apart, _by_stride, _apart, _joined, _one_map):
         if layouts := list(find(clues, clues.picture, tables)):
             yield from layouts
             return
@@ -298,6 +298,17 @@ def _by_stride(clues: Clues, picture: Picture, tables: Sequence[Table]) -> Itera
         if sums:
             yield Layout(describe(clues, coding, sums, **more), "its sums of scores", False)
         return
+
+
+def _one_map(clues: Clues, picture: Picture, tables: Sequence[Table]) -> Iterator[Layout]:
+    """FastestDet's: an objectness, a raw box, and classes after a Softmax."""
+    for table in (x for x in tables if x.width > 5 and clues.ends_in(x.name, "Softmax")):
+        is_raw = not table[1:5].is_fraction
+        if table.stride and is_raw and table[:1].is_sparse and sums_to_one(table[5:].values, 1):
+            parts = {"objectness": table[:1], "box": table[1:5], "scores": table[5:]}
+            rows = level((table.stride,) * 2, grid(picture, table.stride, 0), parts)
+            # Its own decoder weighs the two scores by powers, which a bundle's does not.
+            yield Layout(describe(clues, "squashed", [rows]), "FastestDet's layout", False)
 
 
 def _anchor_levels(table: Table) -> list[Spec]:

@@ -71,7 +71,7 @@ class Table:
 
 @dataclass(frozen=True)
 class Layout:
-    """How to read boxes. It cannot ship if its anchors' sizes are not in the model."""
+    """How to read boxes. It cannot ship if that takes numbers that are not in the model."""
 
     spec: Spec
     by: str

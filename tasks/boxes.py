@@ -79,6 +79,9 @@ def _decode_corners(spec: Spec, values: Array, origins: Array, unit: Array) -> A
         second = np.exp(values[:, 2:].clip(None, 20)) * unit
     if spec["coding"] == "anchor":  # Of unknown size, which is taken as 1.
         second = np.exp(2 * second.clip(None, 10))
+    if spec["coding"] == "squashed":
+        first = np.tanh(values[:, :2]) * unit
+        second = _decode_scores(values[:, 2:], "sigmoid") * spec["input"]
     return np.hstack([origins + first - second / 2, origins + first + second / 2])
 
 

@@ -249,6 +249,18 @@ def test_anchors_of_unknown_size_are_measured_and_not_decoded():
     assert [verdicts(tasks, reference, x) for x in (near, far)] == [{"good"}, {"lost"}]
 
 
+def test_one_map_of_raw_boxes_is_measured():
+    def head(scene, shift):
+        grid, _, scores = scene.dense({8: 1})
+        best, box = scores.max(axis=1, keepdims=True), np.tile([shift, 0, -2, -2], (len(grid), 1))
+        return {"y": np.float32(np.hstack([best, box, softmax(9 * scores)])).T.reshape(1, 8, 8, 8)}
+
+    reference, near, far = ([head(scene, x) for scene in SCENES] for x in (0, 0.05, 2))
+    tasks = tasks_of(reference, "Conv Softmax Concat")
+    assert kinds(tasks) == ["boxes"]
+    assert [verdicts(tasks, reference, x) for x in (near, far)] == [{"good"}, {"lost"}]
+
+
 def test_a_list_may_change_its_length():
     reference = [
         {"y": np.float32(listed(scene))[: 2 + seed % 2]} for seed, scene in enumerate(SCENES)
