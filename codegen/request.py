@@ -28,6 +28,7 @@ class Request:
     calibration: Sequence[Sample] = ()
     mean: Sequence[float] = ()  # The compiled file computes (x - mean) / std itself.
     std: Sequence[float] = ()
+    is_folded: bool = False  # Whether the model does so already.
     ranges: Mapping[str, tuple[float, float]] = field(default_factory=dict)  # By tensor.
     feeds: Sequence[Sample] = ()  # For the simulator, which does not run without any.
     expected: Sequence[Sample] = ()  # The outputs for `feeds`. The script prints its errors.

@@ -9,6 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ..errors import InputError
+from ..frontend.folding import Fold
 from ..frontend.normalization import (
     Array,
     InputSpec,
@@ -108,13 +109,23 @@ def stage(model: ir.Model, backend: Toolchain, request: Request, *, calibrates: 
             staged.notes.append(
                 f"The compiled file takes the scalar {value.name!r} with shape [1]."
             )
-        if not is_native and (by := by_input.get(str(value.name))):
+        by = None if is_native or request.is_folded else by_input.get(str(value.name))
+        # Shorter floats would lose the small weights, or the sum beside its large bias.
+        fold = (
+            Fold.of(value, by)
+            if by and request.precision == "fp32" and not request.ranges
+            else None
+        )
+        if fold and fold.is_free:
+            fold.apply(new)
+        elif by:
             centred = new.op("Sub", x, by.mean)
             x = new.op("Mul", centred, 1 / by.std)
             in_float += [centred, x]
         if new.nodes:
             new.editor.redirect(value, x, new.nodes)
             labels |= dict.fromkeys(new.nodes, f"mean and std of {value.name}")
+    new.editor.remove_all_dead()
     _tame_names(staged, backend, labels)
     staged.float_tensors = [str(value.name) for value in in_float]
     return staged

@@ -10,7 +10,7 @@ from . import facts
 from .builder import GraphBuilder
 from .intervals import hand_on
 from .names import Names, all_values, origin
-from .query import inner_nodes, is_constant, is_op, reads, static_shape, subgraphs, use_count
+from .query import Array, inner_nodes, is_constant, is_op, reads, static_shape, subgraphs, use_count
 from .regions import Proposal, Region, ancestors, place_of
 from .steps import mark_steps, rounding_matters
 
@@ -197,6 +197,13 @@ class Splicer(GraphBuilder):
         self.editor.redirect(old, new)
         self.editor.store([new], origin(self.anchor))
         return new
+
+    def set_weights(self, node: ir.Node, *weights: Array) -> None:
+        """Give the node these stored inputs after its first."""
+        node.resize_inputs(1 + len(weights))
+        for index, data in enumerate(weights, 1):
+            node.replace_input_with(index, self.constant(data))
+        self.editor.store(reads(node), origin(node))
 
     def remove_dead(self) -> None:
         """Clear what nothing reads any more, in subgraphs too."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -12,6 +12,7 @@ import onnx
 import onnx_ir as ir
 from onnx import helper, numpy_helper
 
+from ..frontend.normalization import Normalization
 from ..frontend.onnx_file import read_onnx
 from ..irgraph.kinds import MOVES
 from ..irgraph.names import Names, all_values
@@ -44,10 +45,15 @@ class Quantized:
     table: Table
     spans: dict[str, tuple[float, float]]
     has_integers: bool
+    is_folded: bool  # Whether the float form applies the mean and std itself.
     _make_float_form: Callable[[], FloatForm]
 
     @classmethod
-    def of(cls, model: ir.Model, scheme: Scheme, table: Table) -> Quantized:
+    def of(
+        cls, model: ir.Model, scheme: Scheme, table: Table, folded: Mapping[str, Normalization]
+    ) -> Quantized:
+        """`model` has the mean and std of the `folded` inputs in it, and takes raw values."""
+
         def float_form() -> FloatForm:
             writer = _Writer(model, scheme)
             return FloatForm(writer.write(), writer.floats)
@@ -57,7 +63,9 @@ class Quantized:
             if layer.cap is not None and len(layer.nodes) > 1 and layer.name in spans:
                 # For a compiler that keeps the Relu apart.
                 spans[str(layer.nodes[-2].outputs[0].name)] = spans[layer.name]
-        return cls(qdq_model(model, scheme), table, spans, bool(scheme.integer), float_form)
+        paired = qdq_model(model, scheme)
+        _take_normalized(paired.graph, folded)
+        return cls(paired, table, spans, bool(scheme.integer), bool(folded), float_form)
 
     def in_floats(self) -> onnx.ModelProto:
         """For a compiler that takes `spans` and `floats` beside a float model."""
@@ -85,6 +93,21 @@ def float_model(model: ir.Model, scheme: Scheme) -> onnx.ModelProto:
 def qdq_model(model: ir.Model, scheme: Scheme) -> onnx.ModelProto:
     """The graph that computes in onnxruntime what the chip will."""
     return _QdqWriter(model, scheme).write()
+
+
+def _take_normalized(graph: onnx.GraphProto, folded: Mapping[str, Normalization]) -> None:
+    """The Q/DQ model has the original's inputs, so it first makes raw values of them again."""
+    taken = [name for node in graph.node for name in (node.name, *node.input, *node.output)]
+    names = Names(taken)
+    for name, by in folded.items():
+        std, mean, wide, raw = (names.fresh(f"{name}.{x}") for x in ("std", "mean", "wide", "raw"))
+        for node in graph.node:
+            node.input[:] = [raw if each == name else each for each in node.input]
+        graph.initializer.extend(
+            map(numpy_helper.from_array, (by.std.astype("f4"), by.mean.astype("f4")), (std, mean))
+        )
+        graph.node.insert(0, helper.make_node("Add", [wide, mean], [raw], raw))
+        graph.node.insert(0, helper.make_node("Mul", [name, std], [wide], wide))
 
 
 class _Writer:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -28,8 +28,11 @@ class Pins:
         network: Network,
         statistics: Statistics,
         groups: Sequence[Sequence[ir.Value]],
+        raw: Collection[str],
     ) -> None:
-        self.grids: Grids = {}
+        """The inputs that are `raw` hold bytes, and so have a step for each value."""
+        self.bytes = [value for group in groups if group[0].name in raw for value in group]
+        self.grids: Grids = dict.fromkeys(self.bytes, TensorGrid.over((0, 255), network.chip))
         for group in groups:
             if given := [table.ranges[str(v.name)] for v in group if v.name in table.ranges]:
                 span = min(each.low for each in given), max(each.high for each in given)

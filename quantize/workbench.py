@@ -53,6 +53,7 @@ class Brief:
     most_slowdown: float = 1.0  # The time that layers in floats may add, as a share.
     given: Table = field(default_factory=Table)
     pictures: Collection[str] = ()  # Inputs that stay 8-bit, whatever reads them.
+    raw: Collection[str] = ()  # Inputs whose values are the bytes of a picture.
     barred: Collection[str] = ()  # Results of nodes that must not run in integers.
     progress: Progress = lambda doing, done: None
 
@@ -106,7 +107,7 @@ class Workbench:
         self.network = network = Network(graph, brief.target.integers)
         self.statistics = observe(network, self._watched("Measuring ranges", samples))
         self.groups = families(network, self.statistics)
-        self.pins = Pins(brief.given, network, self.statistics, self.groups)
+        self.pins = Pins(brief.given, network, self.statistics, self.groups, brief.raw)
         self.needed = needed_spans(network, self.statistics, brief.tasks.needed)
         largest = max((math.prod(each.shape) for each in self.statistics.values()), default=1)
         held = min(max(_HELD_NUMBERS // max(largest, 1), 4), _MOST_FITTED)

@@ -42,20 +42,25 @@ class _StoredPart(msgspec.Struct):
     table: Table
     spans: dict[str, tuple[float, float]]
     has_integers: bool
+    is_folded: bool
     float_model: bytes
     floats: list[str]
 
     @classmethod
     def of(cls, made: Quantized) -> _StoredPart:
         model, in_floats = made.model.SerializeToString(), made.in_floats().SerializeToString()
-        return cls(model, made.table, made.spans, made.has_integers, in_floats, made.floats)
+        return cls(
+            model, made.table, made.spans, made.has_integers, made.is_folded, in_floats, made.floats
+        )
 
     def restored(self) -> Quantized:
         def float_form() -> FloatForm:
             return FloatForm(onnx.load_from_string(self.float_model), self.floats)
 
         model = onnx.load_from_string(self.model)
-        return Quantized(model, self.table, self.spans, self.has_integers, float_form)
+        return Quantized(
+            model, self.table, self.spans, self.has_integers, self.is_folded, float_form
+        )
 
 
 class _Stored(msgspec.Struct):

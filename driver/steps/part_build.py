@@ -132,6 +132,7 @@ class PartBuild:
             self.source = made.in_floats()
             samples = request.calibration[: _SPARE_SAMPLES if backend.takes_ranges else None]
             request = replace(request, calibration=samples, ranges=made.spans, floats=made.floats)
+            request = replace(request, is_folded=made.is_folded)
         feeds = [normalize(feed, self.feeds.by_input) for feed in request.feeds]
         self.request = replace(request, expected=list(map(made.runnable().run, feeds)))
         self.result.reference = "the INT8 model"

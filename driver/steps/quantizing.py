@@ -7,9 +7,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
+import onnx_ir as ir
 
 from ...errors import InputError, unknown_name
+from ...frontend.folding import Fold, normalized_name
 from ...frontend.samples import picked
+from ...irgraph.edit import Splicer
 from ...irgraph.names import origin
 from ...irgraph.query import is_op
 from ...quantize.edits import check_edits
@@ -21,6 +24,7 @@ from ...quantize.workbench import Brief, Workbench
 from ...report.accuracy import Accuracy, LayerLoss, SearchStep
 from ...report.data import finite
 from ...report.record import tidying, warning
+from ...rewrite.target import Target
 from ...tasks import Tasks, recognise
 from ...verify.inputs import Sample
 from ...verify.runtime import CannotRun
@@ -98,6 +102,7 @@ def _check_table(table: Table, fitted: Fitted) -> list[str]:
     graphs, chip = [part.model.graph for part in fitted.on_npu], fitted.plan.target.integers
     assert chip is not None
     known = {str(v.name) for g in graphs for v in (*g.inputs, *(o for n in g for o in n.outputs))}
+    known |= {normalized_name(str(value.name)) for each in graphs for value in each.inputs}
     for name in (*table.ranges, *table.gains, *(table.floats or ())):
         if name not in known:
             error = unknown_name("tensor", name, sorted(known))
@@ -119,19 +124,41 @@ def _pictures(feeds: Feeds) -> list[str]:
     ]
 
 
+def _with_statistics(part: Part, feeds: Feeds, given: Table, target: Target) -> ir.Model | None:
+    """A copy of the part that takes pictures as they are, unless they were given a range."""
+    chip, names = target.integers, feeds.by_input.keys()
+    if not names or not names <= set(_pictures(feeds)) or chip is None or chip.always_signed:
+        return None
+    model = part.model.clone()
+    inputs = [value for value in model.graph.inputs if value.name in names]
+    folds = [fold for x in inputs if (fold := Fold.of(x, feeds.by_input[str(x.name)]))]
+    if len(folds) < len(names) or any(v.name in given.ranges for x in folds for v in x.path):
+        return None
+    new = Splicer(model)
+    for fold in folds:
+        fold.apply(new)
+    return model
+
+
 def _quantize(job: Job, fitted: Fitted, work: Quantizing, part: Part, table: Table) -> Quantized:
-    graph, feeds, stick = part.model.graph, feeds_of(job, fitted, part), work.yardstick
+    target, feeds, stick = fitted.plan.target, feeds_of(job, fitted, part), work.yardstick
+    given = replace(table, ranges=collect_ranges(part.model.graph) | table.ranges)
+    is_free = fitted.plan.backend.normalizes_images  # Its runtime applies the mean and std.
+    folded = None if is_free else _with_statistics(part, feeds, given, target)
+    model, samples = (part.model, feeds.normalized) if folded is None else (folded, feeds.raw)
+    graph, by_input = model.graph, {} if folded is None else feeds.by_input
     is_last = [value.name for value in graph.outputs] == list(job.before.outputs)
-    seen, trials = (picked(feeds.normalized, x) for x in (stick.roles.fitted, stick.roles.trials))
+    some = picked(feeds.normalized, stick.roles.fitted[:_SEEN_OF_A_PART])
     brief = Brief(
-        fitted.plan.target,
-        stick.tasks if is_last else _tasks_of(part, seen[:_SEEN_OF_A_PART]),
-        seen,
-        trials,
+        target,
+        stick.tasks if is_last else _tasks_of(part, some),
+        picked(samples, stick.roles.fitted),
+        picked(samples, stick.roles.trials),
         stick.limits,
         work.options.max_slowdown / 100,
-        replace(table, ranges=collect_ranges(graph) | table.ranges),
-        _pictures(feeds) if fitted.plan.backend.normalizes_images else (),
+        given,
+        pictures=_pictures(feeds) if is_free else (),
+        raw=by_input.keys(),
         progress=job.options.progress,
     )
     with np.errstate(all="ignore"):  # Masks are infinite, and stay in floats.
@@ -154,7 +181,8 @@ def _quantize(job: Job, fitted: Fitted, work: Quantizing, part: Part, table: Tab
         f" {trap.reason}."
         for trap in spared[-1:]
     ]
-    return Quantized.of(part.model, scheme, table_of(scheme, bench.groups, bench.able))
+    groups = [group for group in bench.groups if group[0] not in bench.pins.bytes]
+    return Quantized.of(model, scheme, table_of(scheme, groups, bench.able), by_input)
 
 
 def _record(work: Quantizing, search: Search) -> None:

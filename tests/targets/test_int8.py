@@ -128,3 +128,15 @@ def test_a_qdq_model_that_does_not_build_goes_by_table(installed, tmp_path):
     assert report.exit_code == 0 and report.compilation["checked"]
     assert any("went in a table" in note for note in report.compilation["notes"])
     assert json.loads((tmp_path / "m.build/build.json").read_text())["floats"] == ["m"]
+
+
+@pytest.mark.parametrize("precision", ["int8", "fp32"])
+def test_mean_and_std_cost_no_layer_in_floats(installed, tmp_path, precision):
+    source = model(PICTURE, "y = Conv<strides=[2,2]>(x, w)", w=weight(8, 3, 2, 2))
+    options = {"data": RAW, "output": tmp_path / "m.onnx", **STATISTICS}
+    compile = npuopt.CompileOptions(precision)
+    built = npuopt.optimize(
+        source, installed("bm1684"), compile=compile, **options
+    ).report.compilation
+    assert built.checked and built.outputs[0].error < 1e-4 and built.layers
+    assert not any("mean and std" in str(layer) for layer in built.layers)
