@@ -16,8 +16,9 @@ from ..irgraph.query import is_constant, operand, producer
 from ..rewrite.target import Target
 from .toolchain import Toolchain
 
-PRECISIONS = ("fp32", "fp16", "bf16", "int16", "int8")
 INTEGERS = ("int16", "int8")
+WEIGHTS_ONLY = ("w8f16", "w4f16", "w4a16")  # Their activations are in FP16.
+PRECISIONS = ("fp32", "fp16", "bf16", *INTEGERS, *WEIGHTS_ONLY)
 
 
 @dataclass(frozen=True)
@@ -85,6 +86,27 @@ def require_possible(target: Target, backend: Toolchain, request: Request) -> No
             json.dumps(value)
         except (TypeError, ValueError):
             raise InputError(f"The option {name} takes numbers, text, lists or dicts.") from None
+
+
+def require_effect(target: Target, backend: Toolchain, request: Request, calibrates: bool) -> None:
+    """Refuse a vendor's option that its compiler would ignore. `calibrates` is whether it does."""
+    for name, needs in backend.option_needs.items():
+        if name not in request.vendor_options:
+            continue
+        if needs.chips and backend.platform(target) not in needs.chips:
+            where = f"on {target.name}. It is for {' and '.join(needs.chips)}"
+        elif needs.precisions and request.precision not in needs.precisions:
+            where = f"in {request.precision}. It is for --quantize {' or '.join(needs.precisions)}"
+        elif needs.calibration and not calibrates:
+            where = (
+                "unless the vendor calibrates. Choose the precision with --quantize"
+                f" ({', '.join(target.precisions)}), or add --quantize int8 --calibration vendor"
+            )
+        elif needs.beside and request.vendor_options.keys().isdisjoint(needs.beside):
+            where = f"alone. Add --vendor-option {needs.beside[0]}"
+        else:
+            continue
+        raise InputError(f"The vendor's option {name} has no effect {where}.")
 
 
 def choose_precision(

@@ -4,10 +4,21 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
 from ..rewrite.constraint import KnownError
 from ..rewrite.target import Target
+
+
+@dataclass(frozen=True, kw_only=True)
+class Needs:
+    """What one of a vendor's options is ignored without. An empty field asks for nothing."""
+
+    chips: tuple[str, ...] = ()
+    precisions: tuple[str, ...] = ()
+    calibration: bool = False  # By the vendor.
+    beside: tuple[str, ...] = ()  # One of these other options.
 
 
 class Toolchain:
@@ -29,6 +40,7 @@ class Toolchain:
     simulated_samples = 3
     chip_suffixes: Mapping[str, str] = {}  # For the chips whose compiled file has another suffix.
     own_options: Mapping[str, str] = {}  # The vendor's that npuopt sets, each with our flag for it.
+    option_needs: Mapping[str, Needs] = {}
     known_errors: tuple[KnownError, ...] = ()  # Those that no limit's row has.
     # The ranges that a build leaves. Copied to kept.NAME, they stand for the samples in the next.
     calibration_file = ""

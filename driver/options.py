@@ -216,7 +216,7 @@ class CompileOptions(Checked):
     """How to compile. The compiled file computes (x - mean) / std itself, on every chip."""
 
     quantize: str | None = option(
-        None, COMPILING, "MODE", help="int8 or int16 (they need --data), or a float type"
+        None, COMPILING, "MODE", help="int8, auto, or another of the chip's precisions"
     )
     _: KW_ONLY
     min_cosine: float | None = option(

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cache, cached_property, partial
 from pathlib import Path
 
 import onnx
 
+from ..codegen.request import WEIGHTS_ONLY
 from ..errors import InputError
 from ..files import publish, require_writable, staging
 from ..frontend.source import ModelLike
@@ -17,7 +19,10 @@ from ..irgraph.store import to_proto
 from ..quantize.ranges import Ranges, collect_ranges
 from ..report.stored import Report
 from ..rewrite.target import Target
+from ..tasks.shipping import Spec
 from .chain import MAIN, Part
+from .choosing import choose, is_auto
+from .fitted import Fitted
 from .job import Job, started
 from .options import Options, PathLike
 from .plan import make_plan
@@ -33,6 +38,7 @@ from .steps.publishing import Drafts, drafts_for, publish_drafts, remove_stale_p
 from .steps.quantizing import Scaled, quantize_parts
 from .steps.saving import save_and_compare, save_parts
 from .steps.shipped_answers import shipped_decoders
+from .steps.shortening import shorten_weights
 from .steps.tuning import tune
 from .verdict import judge
 from .yardstick import yardstick
@@ -108,13 +114,36 @@ def optimize(options: _Optimize) -> Result:
         require_writable(Path(options.output), keep=given)
     elif options.compile is not None:
         raise InputError("Compiling writes files, so it needs `output`.")
-    with started(model, options) as job:
-        asked = resolve(options, plan, job)
-        with drafts_for(job, asked) as drafts:
-            return _run(prepare(job), asked, drafts)
+    with started(model, options) as job, ExitStack() as stack:
+        prepared = cache(partial(prepare, job))
+
+        def attempt(wishes: Options) -> _Made:
+            asked = resolve(wishes, plan, job)
+            drafts = stack.enter_context(drafts_for(job, asked))
+            return _make(prepared(), asked, drafts)
+
+        if not is_auto(options):
+            return _publish(attempt(options))
+        made, note = choose(job, plan, options, attempt)
+        made.report.notes.append(note)
+        return _publish(made)
 
 
-def _run(job: Job, asked: Settings, drafts: Drafts) -> Result:
+@dataclass(frozen=True)
+class _Made:
+    """A run whose files are still drafts."""
+
+    job: Job
+    asked: Settings
+    drafts: Drafts
+    fitted: Fitted
+    scaled: Scaled
+    compiled: Compiled
+    decoders: Sequence[Spec]
+    report: Report
+
+
+def _make(job: Job, asked: Settings, drafts: Drafts) -> _Made:
     splits = asked.options.split_host
     fitted = fit(job, asked.plan, asked.precision, splits=splits, quantizes=asked.quantizes)
     if asked.options.tune:
@@ -124,14 +153,22 @@ def _run(job: Job, asked: Settings, drafts: Drafts) -> Result:
     stick = yardstick(job, fitted, asked) if is_changed else None
     decoders = shipped_decoders(job, stick.tasks, asked) if stick else []
     scaled = quantize_parts(job, fitted, stick, asked) if asked.quantizes else Scaled()
+    if asked.precision in WEIGHTS_ONLY:
+        scaled = shorten_weights(job, fitted, stick, asked)
     accuracy = measure_accuracy(job, fitted, scaled, asked)
     compiled = compile_parts(job, fitted, stick, scaled, asked) if asked.build else Compiled()
     state = measure_drift(job, fitted, stick, accuracy, asked)
     fitted = replace(fitted, report=replace(fitted.report, state=state))
     report = judge(judge_fp16(job, fitted, stick, scaled), scaled, accuracy, compiled)
     report = replace(report, notes=[*report.notes, *(stick.notes if stick else ())])
+    return _Made(job, asked, drafts, fitted, scaled, compiled, decoders, report)
+
+
+def _publish(run: _Made) -> Result:
+    job, asked, drafts, report = run.job, run.asked, run.drafts, run.report
+    fitted, scaled, compiled = run.fitted, run.scaled, run.compiled
     if drafts.bundle:
-        notes = write_bundle(job, fitted, compiled, asked, drafts.bundle, decoders)
+        notes = write_bundle(job, fitted, compiled, asked, drafts.bundle, run.decoders)
         report = replace(report, notes=[*report.notes, *notes])
     if asked.output:
         report = publish_drafts(job, asked, drafts, (fitted, scaled, compiled), report)

@@ -9,8 +9,11 @@ from ..codegen import Request
 from ..codegen.bundle.folder import require_room
 from ..codegen.earlier import require_replaceable
 from ..codegen.request import (
+    INTEGERS,
+    WEIGHTS_ONLY,
     choose_precision,
     has_only_integer_weights,
+    require_effect,
     require_possible,
     takes_as_quantised,
 )
@@ -76,6 +79,8 @@ def resolve(options: Options, plan: Plan, job: Job) -> Settings:
             f"--ranges, --max-slowdown and --calibration are about INT8, and the build is in"
             f" {precision}. Leave them out."
         )
+    if precision in WEIGHTS_ONLY and not len(job.samples):
+        raise InputError(f"{precision} needs samples to measure it on. Give them with --data.")
     quantizes = is_int8 and _quantizes(accuracy, build is not None, plan, job)
     output = None if options.output is None else Path(options.output)
     bundle = Path(build.bundle).resolve() if build and build.bundle is not None else None
@@ -87,6 +92,8 @@ def resolve(options: Options, plan: Plan, job: Job) -> Settings:
         _require_room(settings, output, job)
         if not _is_quantised(job) or takes_as_quantised(plan.backend, job.before.operators):
             require_possible(plan.target, plan.backend, settings.request())
+            calibrates = precision in INTEGERS and not (quantizes or _is_quantised(job))
+            require_effect(plan.target, plan.backend, settings.request(), calibrates)
     return settings
 
 

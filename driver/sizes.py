@@ -18,6 +18,7 @@ from ..files import scratch_folder, staging
 from ..frontend.source import ModelLike
 from ..report.record import warning
 from ..rewrite.target import Target
+from .choosing import AUTO
 from .options import CompileOptions, PathLike, RewriteOptions
 from .pipeline import Result, optimize
 from .plan import make_plan
@@ -51,6 +52,8 @@ def optimize_sizes(
     paths = [sized(Path(output), shapes) for shapes in sizes]
     if options.pop("input_shapes", None) or not sizes:
         raise InputError("Give each size with --size, and leave out --input-shape.")
+    if compile and compile.quantize == AUTO:
+        raise InputError("The sizes need one precision. Find it for one size, and then name it.")
     if len(set(paths)) < len(paths):
         raise InputError("One size is given twice. Leave one out.")
     folder = Path(compile.bundle).resolve() if compile and compile.bundle is not None else None

@@ -84,7 +84,9 @@ def _of_stand_in(accuracy: Accuracy, target: str) -> Evidence:
     if not accuracy.losses:
         summary = f"Quantised for {target}, but its accuracy is unknown"
         return Evidence(UNKNOWN, summary, ACCURACY_UNKNOWN, f"{accuracy.doubt}.")
-    return _of_losses(accuracy.losses, f"The INT8 model for {target}", accuracy.advice)
+    return _of_losses(
+        accuracy.losses, f"The {accuracy.precision.upper()} model for {target}", accuracy.advice
+    )
 
 
 def _of_compiled(done: Compilation, target: str) -> Evidence:

@@ -77,10 +77,13 @@ def shift_for(top: float, ratio: float) -> int:
     return min(math.ceil(math.log2(127 * ratio / top)) - 1, 30) if top else 0
 
 
-def compensated(matrix: Array, grid: WeightGrid, bounds: Bounds, x: Array, y: Array) -> Array:
+def compensated(
+    matrix: Array, grid: WeightGrid, bounds: Bounds, x: Array, y: Array, units: Array | None = None
+) -> Array:
     """Weights, in steps, under which the rounded inputs `x` give nearly the float results `y`.
 
-    `x` is [groups, examples, inputs] and `y` is [groups, examples, outputs].
+    `x` is [groups, examples, inputs] and `y` is [groups, examples, outputs]. `units` has each
+    weight's own step as a share of the grid's, if they differ along a row.
     """
     steps = matrix / grid.scale
     least, greatest = bounds
@@ -103,14 +106,18 @@ def compensated(matrix: Array, grid: WeightGrid, bounds: Bounds, x: Array, y: Ar
         floor = 1e-3 * energy.mean(axis=1, keepdims=True) + 1e-6 * energy.mean() + 1e-12
         gram[:, diagonal, diagonal] += caution * energy + floor
         limits = least[..., part], greatest[..., part]
-        steps[..., part] = _nearest_plane(old, gram, pull, limits)
+        steps[..., part] = _nearest_plane(
+            old, gram, pull, limits, None if units is None else units[..., part]
+        )
         if columns is not blocks[-1]:
             left -= inputs @ (steps[..., part] - old).swapaxes(1, 2)
     return np.asarray(steps)
 
 
-def _nearest_plane(old: Array, gram: Array, pull: Array, bounds: Bounds) -> Array:
-    """Whole numbers old + d for which d' gram d - 2 d' pull is small.
+def _nearest_plane(
+    old: Array, gram: Array, pull: Array, bounds: Bounds, units: Array | None = None
+) -> Array:
+    """Whole numbers, or multiples of `units`, old + d for which d' gram d - 2 d' pull is small.
 
     Columns are rounded in turn, the strongest input first, and each error is passed on to those
     that remain. With no pull, this is GPTQ.
@@ -124,14 +131,17 @@ def _nearest_plane(old: Array, gram: Array, pull: Array, bounds: Bounds) -> Arra
     )
     wanted = old + _solve_lower(factor, pull[:, order]) / diagonal
     errors = np.zeros_like(old)
+    sizes = None if units is None else np.ascontiguousarray(units.swapaxes(1, 2)[:, order])
     for end in range(len(order), 0, -_BATCH):
         start = max(end - _BATCH, 0)
         aims = wanted[:, start:end] + passed[:, start:end, end:] @ errors[:, end:]
         for k in reversed(range(start, end)):
             aim = aims[:, k - start] + (passed[:, k, None, k:end] @ errors[:, k:end])[:, 0]
-            chosen = np.minimum(np.maximum(np.rint(aim), least[:, k]), greatest[:, k])
+            near = np.rint(aim) if sizes is None else np.rint(aim / sizes[:, k]) * sizes[:, k]
+            chosen = np.minimum(np.maximum(near, least[:, k]), greatest[:, k])
             errors[:, k] = old[:, k] - chosen
-    return np.asarray(np.rint(old - errors)[:, np.argsort(order)].swapaxes(1, 2))
+    found = np.rint(old - errors) if sizes is None else old - errors
+    return np.asarray(found[:, np.argsort(order)].swapaxes(1, 2))
 
 
 def _solve_lower(factor: Array, right: Array) -> Array:

@@ -48,6 +48,7 @@ class Accuracy(Record):
     layers: list[LayerLoss] = field(default_factory=list)  # Those that lose most come first.
     recognised: str = ""  # Each task, and what showed it.
     losses: list[Loss] = field(default_factory=list)  # The worst comes first.
+    precision: str = "int8"  # Or one that shortens the weights alone.
 
     def take(self, losses: Sequence[Loss]) -> None:
         """Have these as the losses, and sum them up."""
@@ -82,16 +83,18 @@ def verdict(accuracy: Accuracy) -> str:
     where = f"{count} held-out" if 0 < count == accuracy.samples else "all the"
     found = f" On {where} samples: {figures}." if figures else ""
     if accuracy.doubt:
-        return f"INT8 accuracy is UNKNOWN: {accuracy.doubt}.{found}"
+        return f"{accuracy.precision.upper()} accuracy is UNKNOWN: {accuracy.doubt}.{found}"
     outcome = "is within" if accuracy.ok else "is OVER"
     cause = f" {worst.why}." if worst and worst.why else ""
-    return f"INT8 {outcome} the limit ({accuracy.limit}).{found}{cause}"
+    return f"{accuracy.precision.upper()} {outcome} the limit ({accuracy.limit}).{found}{cause}"
 
 
 def precision_summary(accuracy: Accuracy) -> str:
     """How many layers run in floats, and what they cost."""
     layers = accuracy.layers
     floats = sum(layer.in_floats for layer in layers)
+    if accuracy.precision != "int8":
+        return f"{len(layers)} layers have short weights."
     if not floats:
         return "Every layer runs in INT8."
     ratio = accuracy.microseconds / (accuracy.all_int8_microseconds or 1)

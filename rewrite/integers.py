@@ -34,6 +34,24 @@ class Integers:
     passes: tuple[str, ...] = ()  # Optional ones that do beforehand what the compiler will do.
 
 
+@dataclass(frozen=True, kw_only=True)
+class ShortWeights:
+    """How a compiler rounds the weights of a build whose activations stay in FP16."""
+
+    source: str
+    bits: int
+    group: int  # So many inputs of an output share a scale. A wider kernel has one for them all.
+    has_zero_points: bool
+    operators: frozenset[str]
+    has_partial_groups: bool  # If not, a layer whose inputs do not divide keeps its floats.
+
+    @property
+    def layers(self) -> str:
+        """Those that it applies to, in words."""
+        width = "" if self.has_partial_groups else f" of a multiple of {self.group} inputs"
+        return f"{' and '.join(sorted(self.operators))} layers{width}"
+
+
 MOVING_OPERATORS = RESHAPES | operators("""
     DepthToSpace Expand Gather GlobalMaxPool Identity MaxPool Pad Relu Resize Slice SpaceToDepth
     Split Tile Transpose Upsample

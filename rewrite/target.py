@@ -14,7 +14,7 @@ from ..errors import InputError, unknown_name
 from .advice import advice_for
 from .constraint import DEFINED, Constraint, Limit, Severity, Violation, name_of
 from .cost import NO_COST_MODEL, CostModel
-from .integers import Integers
+from .integers import Integers, ShortWeights
 
 # The names under which a rule says that it mends a missing operator, or one left on the CPU.
 OPERATOR = "operator"
@@ -45,6 +45,8 @@ class Target:
     engine: CostModel = NO_COST_MODEL  # Tells those passes which form is faster.
     per_channel_scales: bool = True
     integers: Integers | None = None  # None leaves INT8 to the vendor's own calibration.
+    # For each of `precisions` that shortens the weights alone.
+    short_weights: Mapping[str, ShortWeights] = field(default_factory=dict)
     plain_names: bool = False  # Whether inner names must avoid most punctuation.
     numbers_copies: bool = False  # Whether its compiler calls its copies of a weight "w" "w_1".
     # Shown after a run in which the pass of that name rewrote something.

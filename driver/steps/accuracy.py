@@ -53,7 +53,7 @@ def _losses(job: Job, fitted: Fitted, scaled: Scaled, stick: Yardstick) -> list[
         return stick.tasks.measure(_pairs(job, fitted, scaled, indices), stick.limits, labels)
 
     def rolled(stretches: Sequence[Stretch]) -> list[Loss]:
-        return rolled_losses(job, fitted, stick, stand_in(fitted, scaled.made), stretches)
+        return rolled_losses(job, fitted, stick, stand_in(fitted, scaled.stand_ins), stretches)
 
     roles, state = stick.roles, job.state
     if not roles.held_out:
@@ -86,7 +86,7 @@ def _pairs(
 ) -> Iterator[tuple[Results, Results]]:
     """Each sample's results in floats and in integers."""
     floats, samples = Chain(fitted.parts, fitted.path), Feeds(job.samples, job.by_input).normalized
-    integers = stand_in(fitted, scaled.made)
+    integers = stand_in(fitted, scaled.stand_ins)
     for done, index in enumerate(indices):
         job.options.progress("Measuring accuracy", done / len(indices))
         sample = samples[index]

@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from ...codegen.request import WEIGHTS_ONLY
 from ...quantize.search import NEAR_THE_LIMIT
 from ...report.accuracy import Accuracy
 from ..fitted import Fitted
@@ -37,6 +38,8 @@ class Outlook:
 
 def advise(job: Job, fitted: Fitted, asked: Settings, accuracy: Accuracy, outlook: Outlook) -> str:
     """The best change, and the next best."""
+    if asked.precision in WEIGHTS_ONLY:
+        return "Try --quantize auto, for a finer precision. --max-loss accepts the loss."
     first, *others = _changes(job, fitted, asked, accuracy, outlook)
     second = f" Or try {others[0]}." if others else ""
     return f"Try {first}.{second} --max-loss accepts the loss."

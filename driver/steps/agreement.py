@@ -9,7 +9,7 @@ from functools import partial
 import onnx_ir as ir
 
 from ...codegen import Build, Request
-from ...codegen.request import INTEGERS
+from ...codegen.request import INTEGERS, WEIGHTS_ONLY
 from ...frontend.normalization import Array, Normalization, normalize
 from ...report.compilation import OutputCheck
 from ...verify import Runnable
@@ -67,7 +67,7 @@ def judge_by_quantized(
         check = judge_by_cosine(name, expected, actual, -1)
         if check.verdict == AGREES and (error := check.error) is not None:
             noise = distance(expected, exact).error + _LEAST_NOISE
-            gap = f"it is {error:.2g} from the INT8 model, which is {noise:.2g} from floats"
+            gap = f"it is {error:.2g} from the quantised model, which is {noise:.2g} from floats"
             check = replace(check, bound=_FAULTY * noise, detail="")
             if error > _FAULTY * noise:
                 check = replace(check, verdict=DIFFERS, detail=gap)
@@ -116,7 +116,7 @@ def disagreement(checks: Sequence[OutputCheck]) -> str | None:
 
 def coarsest_precision(request: Request, graph: ir.Graph) -> str:
     """The original's own rounding parts it from the simulator as much as the chip's does."""
-    if request.precision in INTEGERS or (
+    if request.precision in (*INTEGERS, *WEIGHTS_ONLY) or (
         request.ranges and any("QuantizeLinear" in node.op_type for node in graph)
     ):
         return "int8"

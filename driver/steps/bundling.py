@@ -17,6 +17,7 @@ from ...codegen.bundle.folder import write_manifest, write_runners
 from ...codegen.bundle.native import native_decoders
 from ...codegen.bundle.self_test import stored_outputs
 from ...codegen.folder import fill, without_remarks
+from ...codegen.request import WEIGHTS_ONLY
 from ...codegen.staging import Port, Staged
 from ...errors import ToolchainError
 from ...frontend.normalization import Array, normalize
@@ -39,6 +40,9 @@ from .timing import times_of
 _TOLERANCES = {"fp32": 1e-3, "fp16": 0.01, "bf16": 0.03, "int16": 0.01, "int8": 0.02}
 # With no simulator's output, nothing shows what rounding does.
 _BLIND_TOLERANCES = {"fp32": 0.01, "fp16": 0.05, "bf16": 0.1, "int16": 0.05, "int8": 0.45}
+# Short weights are exact once rounded, so only a comparison with unrounded ones shows them.
+_TOLERANCES |= dict.fromkeys(WEIGHTS_ONLY, _TOLERANCES["fp16"])
+_BLIND_TOLERANCES |= dict.fromkeys(WEIGHTS_ONLY, _BLIND_TOLERANCES["int8"])
 
 Entry = dict[str, Any]
 

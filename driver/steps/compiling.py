@@ -50,7 +50,7 @@ def compile_parts(
     if not fitted.report.legal:
         why = f"{fitted.report.target} refuses nodes of it"
         return Compiled(notes=[f"It was not compiled, since {why}."])
-    answers = Answers(job, fitted, stick, scaled.made) if stick else None
+    answers = Answers(job, fitted, stick, scaled.stand_ins) if stick else None
     builds = [_built(job, fitted, asked, part, scaled, answers) for part in fitted.on_npu]
     notes: list[str] = []
     if job.by_input and not any(each.feeds.by_input for each in builds):

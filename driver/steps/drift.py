@@ -2,29 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from ...quantize.export import Quantized
 from ...report.accuracy import Accuracy, CarriedState
 from ...report.losses import Loss
 from ...verify.inputs import Sample
 from ...verify.models import Results
 from ...verify.rounding import SHORT_FLOATS
 from ...verify.runtime import CannotRun
-from ..chain import Chain, Part
+from ..chain import Chain
 from ..fitted import Fitted
 from ..job import Job
 from ..sequences import Stretch
 from ..settings import Settings
 from ..yardstick import Yardstick
+from .quantizing import StandIns
 
 Run = Callable[[Sample], Results]
 
 
-def stand_in(fitted: Fitted, made: Mapping[Part, Quantized]) -> Run:
-    """The whole chain, with each part that was quantised as its Q/DQ model."""
+def stand_in(fitted: Fitted, made: StandIns) -> Run:
+    """The whole chain, with each part that was quantised as its stand-in."""
     models = [
         (part, made[part].runnable() if part in made else part.runnable(fitted.path))
         for part in fitted.parts

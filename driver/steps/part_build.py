@@ -37,6 +37,7 @@ from .agreement import (
     judge_by_quantized,
     with_least_cosine,
 )
+from .quantizing import Shortened
 from .simulating import Answers, Tests, made_up_tests, riskiest, tests_on
 
 _TURNED_OFF = "the simulator was turned off"
@@ -75,11 +76,15 @@ class PartBuild:
         )
         self.simulated = self.tests() if self.options.simulate else Tests(lacking=_TURNED_OFF)
         self.request = self._unquantised = self._request()
+        self.has_stand_in = False
         self.has_parted = False  # Whether the simulator strays from the Q/DQ model.
         self._ways = list[Handover]()
         if made:
             self._ways = list(self.backend.ways_to_quantise(part.model.graph))
             self._hand_over(made)
+        elif answers and isinstance(short := answers.made.get(part), Shortened):
+            self.source = short.file
+            self._expect(self.request, short, "the model with rounded weights")
         self.build: Build | None = None
 
     def tests(self) -> Tests:
@@ -133,9 +138,12 @@ class PartBuild:
             samples = request.calibration[: _SPARE_SAMPLES if backend.takes_ranges else None]
             request = replace(request, calibration=samples, ranges=made.spans, floats=made.floats)
             request = replace(request, is_folded=made.is_folded)
+        self._expect(request, made, "the INT8 model")
+
+    def _expect(self, request: Request, stand_in: Quantized | Shortened, name: str) -> None:
         feeds = [normalize(feed, self.feeds.by_input) for feed in request.feeds]
-        self.request = replace(request, expected=list(map(made.runnable().run, feeds)))
-        self.result.reference = "the INT8 model"
+        self.request = replace(request, expected=list(map(stand_in.runnable().run, feeds)))
+        self.result.reference, self.has_stand_in = name, True
 
     def _published(self, draft: Path) -> str:
         return str((self.asked.output or draft).with_name(draft.name))
@@ -208,7 +216,7 @@ class PartBuild:
         """Fill in how each output agrees, and the losses where that does not settle the verdict."""
         result, request, floats = self.result, self.request, self.simulated.expected
         is_rounded = coarsest_precision(request, self.reference.model.graph) != "int8"
-        has_stand_in = bool(self.made and self.made.has_integers)
+        has_stand_in = self.has_stand_in
         if has_stand_in:
             checks = judge_by_quantized(build, request, floats, self.names)
         else:

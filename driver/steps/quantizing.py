@@ -12,6 +12,7 @@ import onnx_ir as ir
 from ...errors import InputError, unknown_name
 from ...frontend.folding import Fold, normalized_name
 from ...frontend.samples import picked
+from ...frontend.source import Source
 from ...irgraph.edit import Splicer
 from ...irgraph.names import origin
 from ...irgraph.query import is_op
@@ -27,6 +28,7 @@ from ...report.record import tidying, warning
 from ...rewrite.target import Target
 from ...tasks import Tasks, recognise
 from ...verify.inputs import Sample
+from ...verify.models import Runnable
 from ...verify.runtime import CannotRun
 from ..chain import Part
 from ..feeds import Feeds, feeds_of
@@ -53,6 +55,20 @@ class Quantizing:
 
 
 @dataclass(frozen=True)
+class Shortened:
+    """A part in floats, whose weights have been rounded as the compiler will store them."""
+
+    file: Path
+
+    def runnable(self) -> Runnable:
+        """What stands in for the compiled file."""
+        return Runnable(Source(self.file).load, self.file)
+
+
+StandIns = Mapping[Part, Quantized | Shortened]
+
+
+@dataclass(frozen=True)
 class Scaled:
     """What npuopt's quantiser made. It is empty if the scales are not npuopt's."""
 
@@ -60,6 +76,12 @@ class Scaled:
     work: Quantizing | None = None
     files: Sequence[Path] = ()
     notes: Sequence[str] = ()
+    shortened: Mapping[Part, Shortened] = field(default_factory=dict)
+
+    @property
+    def stand_ins(self) -> StandIns:
+        """For each part that was changed, a model of what the chip will compute."""
+        return {**self.made, **self.shortened}
 
 
 def quantize_parts(job: Job, fitted: Fitted, stick: Yardstick | None, asked: Settings) -> Scaled:

@@ -9,7 +9,6 @@ import numpy as np
 
 from ...frontend.images import channel_axis
 from ...frontend.normalization import Array, Sample, normalize
-from ...quantize.export import Quantized
 from ...report.losses import Loss
 from ...report.verdict import GOOD, LOST, UNKNOWN
 from ...verify import Runnable
@@ -22,6 +21,7 @@ from ..feeds import Feeds
 from ..fitted import Fitted
 from ..job import Job
 from ..yardstick import MOST_SEEN, Yardstick
+from .quantizing import StandIns
 
 _PIXELS = (0.0, 255.0)
 # Ways in which models take pictures: in the unit range, centred, or as they are.
@@ -125,7 +125,7 @@ class Answers:
     job: Job
     fitted: Fitted
     stick: Yardstick
-    made: Mapping[Part, Quantized]
+    made: StandIns
 
     def losses(
         self, part: Part, tests: Tests, outputs: Sequence[Mapping[str, Array]], *, calibrated: bool
@@ -162,7 +162,7 @@ class Answers:
         sample: Sample,
         part: Part,
         outputs: Mapping[str, Array],
-        made: Mapping[Part, Quantized],
+        made: StandIns,
     ) -> dict[str, Array]:
         known = dict(sample)
         for each in self.fitted.parts:

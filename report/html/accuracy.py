@@ -19,7 +19,7 @@ def accuracy_section(accuracy: Accuracy) -> Markup:
     lead = "Measured in onnxruntime on the Q/DQ model. A \u00b1 is a 95% margin. "
     return section(
         "int8",
-        "INT8",
+        accuracy.precision.upper(),
         tag("p.lead", lead, precision_summary(accuracy)),
         tag(f"p.note.{tone}", verdict(accuracy), " ", accuracy.advice),
         losses_card(accuracy.losses, accuracy.recognised) if accuracy.losses else None,

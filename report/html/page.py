@@ -29,7 +29,10 @@ def render(report: RunRecord) -> str:
     sections = {
         "What remains": ("remains", _remains(report)),
         "Host": ("host", report.host and _host(report.host, report)),
-        "INT8": ("int8", report.accuracy and accuracy_section(report.accuracy)),
+        report.accuracy.precision.upper() if report.accuracy else "INT8": (
+            "int8",
+            report.accuracy and accuracy_section(report.accuracy),
+        ),
         "Compiled model": (
             "compiled",
             report.compilations and compile_section(report.compilations),

@@ -9,6 +9,7 @@ import numpy as np
 
 from ...codegen.backend import Backend, LoggedError
 from ...codegen.staging import Staged
+from ...codegen.toolchain import Needs
 
 _ERROR = re.compile(r"^E (?:RKNN: \[[^\]]*\] )?(.+)", re.MULTILINE)
 # All but the last are also printed by builds that are right. That only heads a real error.
@@ -31,6 +32,18 @@ class Rockchip(Backend):
         "do_quantization": "--quantize",
         "dataset": "--data",
         "quantized_algorithm": "--calibration",
+        "quant_img_RGB2BGR": "--channel-order",
+    }
+    option_needs: Mapping[str, Needs] = {
+        **dict.fromkeys(
+            ("quantized_dtype", "quantized_method", "quantized_hybrid_level", "auto_hybrid"),
+            Needs(calibration=True),
+        ),
+        **dict.fromkeys(
+            ("auto_hybrid_cos_thresh", "auto_hybrid_euc_thresh"), Needs(beside=("auto_hybrid",))
+        ),
+        "quantize_weight": Needs(precisions=("fp16",)),
+        "single_core_mode": Needs(chips=("rk3588", "rk3588s")),
     }
 
     def read_crash(self, log: str) -> LoggedError | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from ...irgraph.kinds import operators
-from ...rewrite.integers import MOVING_OPERATORS, USUAL_OPERATORS, Integers
+from ...rewrite.integers import MOVING_OPERATORS, USUAL_OPERATORS, Integers, ShortWeights
 
 RKNN1 = Integers(
     source="RKNN-Toolkit User Guide 1.7.5, 3.2.2 and 7.2: asymmetric_quantized-u8, for each tensor",
@@ -28,3 +28,14 @@ RKNN2 = Integers(
 
 
 RKNN2_WITHOUT_FLOATS = replace(RKNN2, float_products=False, only_integers=True)
+
+SHORT_WEIGHTS = {
+    "w4a16": ShortWeights(
+        source="the weights read back from RKNN-Toolkit2 2.5.0's simulator",
+        bits=4,
+        group=32,
+        has_zero_points=False,
+        operators=operators("Conv Gemm MatMul"),
+        has_partial_groups=True,
+    )
+}

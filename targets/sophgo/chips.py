@@ -43,18 +43,19 @@ _BM1684X = _BM1684.derive(
     platform="bm1684x",
     without=[limit.constraint for limit in BM1684_FAULTS],
     operators=_OPERATORS | operators("Atan Ceil Cosh CumSum Round Sinh Softsign Tan Where"),
-    precisions=("fp32", "fp16", "bf16", "int8"),
+    precisions=("fp32", "fp16", "bf16", "int8", "w8f16", "w4f16"),
     preferences=BM1684X_PREFERENCES,
     engine=ENGINES["bm1684x"],
     per_channel_scales=True,
     integers=integers.BM1684X,
+    short_weights=integers.SHORT_WEIGHTS,
 )
 _BM1688 = _BM1684X.derive(
     "bm1688",
     platform="bm1688",
     add=BM1688_FAULTS,
     operator_source=f"TPU-MLIR 1.30.2's importer, and {MEASURED}",
-    precisions=("fp16", "fp32", "bf16", "int8"),
+    precisions=("fp16", "fp32", "bf16", "int8", "w8f16", "w4f16"),
     cores=2,
     engine=ENGINES["bm1688"],
 )

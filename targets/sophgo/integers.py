@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from ...irgraph.kinds import operators
 from ...passes import fuse
-from ...rewrite.integers import AVERAGES, MOVING_OPERATORS, USUAL_OPERATORS, Integers
+from ...rewrite.integers import AVERAGES, MOVING_OPERATORS, USUAL_OPERATORS, Integers, ShortWeights
 
 BM1684X = Integers(
     source="TPU-MLIR's TopToTpuPass.cpp, and the files that 1.30.2 lowers",
@@ -36,3 +36,15 @@ BM1684 = replace(
     largest_pool=225,
     batched_products=False,
 )
+
+SHORT_WEIGHTS = {
+    f"w{bits}f16": ShortWeights(
+        source="TPU-MLIR's A16MatMulAdjust, and the weights read back from 1.30.2's simulator",
+        bits=bits,
+        group=64,
+        has_zero_points=True,
+        operators=operators("Gemm MatMul"),
+        has_partial_groups=False,
+    )
+    for bits in (8, 4)
+}

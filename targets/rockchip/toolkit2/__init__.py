@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import onnx_ir as ir
 
 from ....codegen.backend import CRuntime, Handover, LayerTime, Shell
@@ -12,6 +14,7 @@ from ....codegen.estimate import Estimate
 from ....codegen.folder import write_dataset
 from ....codegen.interface import describe_interface
 from ....codegen.names import Origins
+from ....codegen.request import WEIGHTS_ONLY
 from ....codegen.staging import Staged
 from ....report.compilation import Interface
 from ....rewrite.target import Target
@@ -39,6 +42,9 @@ class Toolkit2(Rockchip):
     calibration_methods = ("normal", "mmse", "kl_divergence", "gdq")
 
     def stage(self, staged: Staged, folder: Path) -> Mapping[str, object]:
+        if staged.request.precision in WEIGHTS_ONLY:  # It wants a sample, and has no use for it.
+            zeros = {port.name: np.zeros(port.shape or (), port.dtype) for port in staged.inputs}
+            write_dataset(replace(staged, calibration=[zeros]), folder, " ")
         write_dataset(staged, folder, " ")
         request, renamed = staged.request, staged.renamed
         ranges = {} if request.floats is None else request.ranges

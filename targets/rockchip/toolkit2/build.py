@@ -37,6 +37,8 @@ def load(rknn: Any, settings: Dict[str, Any]) -> Dict[str, Any]:
         options["quantized_algorithm"] = settings["method"]
     if settings["precision"] == "int16":
         options["quantized_dtype"] = "w16a16i_dfp"
+    if settings["precision"] == "w4a16":
+        options.update(quantized_dtype="w4a16", quantized_method="group32")
     if settings["cores"] == 1 and settings["chip"].startswith("rk3588"):
         options["single_core_mode"] = True  # Leaves out the code for two and three cores.
     options.update(settings["options"])
@@ -84,7 +86,11 @@ def build(rknn: Any, settings: Dict[str, Any]) -> None:
     else:
         of_build = load(rknn, settings)
         # A graph with QuantizeLinear nodes brings its own scales, and must not be quantised again.
-        dataset = "dataset.txt" if settings["calibration_samples"] else None
+        dataset = (
+            "dataset.txt"
+            if settings["calibration_samples"] or settings["precision"] == "w4a16"
+            else None
+        )
         check("build", rknn.build(do_quantization=bool(dataset), dataset=dataset, **of_build))
     check("export_rknn", rknn.export_rknn("model.rknn"))
 

@@ -64,6 +64,7 @@ _BASE = Target(
     ),
     preferences=PREFERENCES,
     integers=integers.RKNN2,
+    short_weights=integers.SHORT_WEIGHTS,
     remarks={
         SPLIT_KERNELS.name: "RKNN-Toolkit2 2.5.0 compiles depthwise kernels up to 31, and estimates"
         " them faster unsplit. Older releases abort on them. If yours is 2.5.0, pass"
@@ -85,6 +86,10 @@ def _large(name: str, family: str = "", *, cpu: str = "ReduceMax", cores: int = 
         cpu_operators=cpu_operators,
         engine=replace(ENGINES[family], cpu_operators=cpu_operators),
     )
+
+
+def _with_w4a16(chip: Target) -> Target:
+    return replace(chip, precisions=(*chip.precisions, "w4a16"))
 
 
 def _small(name: str, family: str, *precisions: str) -> Target:
@@ -119,12 +124,12 @@ TARGETS = (
     _large("rk3562"),
     _large("rk3566", cpu="ReduceMax Softmax"),
     _large("rk3568", "rk3566", cpu="ReduceMax Softmax"),
-    _large("rk3576", cpu="", cores=2),
+    _with_w4a16(_large("rk3576", cpu="", cores=2)),
     _large("rk3588", cores=3),
     _large("rk3588s", "rk3588", cores=3),
     _small("rv1103", "rv1106", "int16"),
     _small("rv1103b", "rv1106b"),
     _small("rv1106", "rv1106", "int16"),
     _small("rv1106b", "rv1106b"),
-    _large("rv1126b", cpu=""),
+    _with_w4a16(_large("rv1126b", cpu="")),
 )

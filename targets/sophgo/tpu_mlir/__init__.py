@@ -14,6 +14,7 @@ from ....codegen.folder import write_dataset
 from ....codegen.interface import describe_interface
 from ....codegen.names import Origins
 from ....codegen.staging import Staged
+from ....codegen.toolchain import Needs
 from ....files import scratch_folder
 from ....report.compilation import Interface, Stored
 from ....rewrite.target import Target
@@ -40,6 +41,17 @@ class TpuMlir(Backend):
         "quantize": "--quantize",
         "calibration_table": "--data",
         "num_core": "--cores",
+    }
+    option_needs: Mapping[str, Needs] = {
+        **dict.fromkeys(("asymmetric", "do_winograd"), Needs(precisions=("int8",))),
+        "matmul_perchannel": Needs(chips=("bm1684x", "bm1688"), precisions=("int8",)),
+        **dict.fromkeys(("q_group_size", "q_symmetric"), Needs(precisions=("w8f16", "w4f16"))),
+        **dict.fromkeys(
+            ("test_reference", "tolerance", "correctness", "compare_all", "excepts"),
+            Needs(beside=("test_input", "gen_test_input")),
+        ),
+        "compress_mode": Needs(chips=("bm1688", "cv186x")),
+        "subnet_params": Needs(beside=("time_fixed_subnet",)),
     }
     takes_ranges = True
     calibration_methods = ("kl", "mse", "max", "percentile9999", "aciq_gauss", "aciq_laplace")

@@ -18,7 +18,14 @@ from typing import Any, Callable, Dict, List
 
 import numpy as np
 
-MODES = {"fp32": "F32", "fp16": "F16", "bf16": "BF16", "int8": "INT8"}
+MODES = {
+    "fp32": "F32",
+    "fp16": "F16",
+    "bf16": "BF16",
+    "int8": "INT8",
+    "w8f16": "W8F16",
+    "w4f16": "W4F16",
+}
 # What these give lies within the range of what they take.
 KEEPS_RANGE = (
     "AvgPool Concat Depth2Space Flatten Interp MaxPool Permute Relu Reshape Slice Squeeze Tile "
