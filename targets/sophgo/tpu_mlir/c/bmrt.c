@@ -10,7 +10,7 @@
 
 #include "runtime.h"
 
-static sg_calls api;
+static tpu_calls api;
 static const npu_call CALLS[] = {
     NPU_CALL(api, bmrt_create),
     NPU_CALL(api, bmrt_destroy),
@@ -47,14 +47,14 @@ typedef struct {
 
 typedef struct {
     void *device, *runtime;
-    const sg_net_info_t *net;
+    const tpu_net_info_t *net;
     int maps, cores[MOST_CORES], core_count;
-    sg_tensor_t *tensors; /* The inputs and then the outputs, in the file's order, as are these. */
+    tpu_tensor_t *tensors; /* The inputs and then the outputs, in the file's order, as are these. */
     buffer *buffers;
     int count;
 } session;
 
-static size_t elements(const sg_shape_t *shape)
+static size_t elements(const tpu_shape_t *shape)
 {
     size_t count = 1;
     for (int axis = 0; axis < shape->num_dims; axis++)
@@ -62,7 +62,7 @@ static size_t elements(const sg_shape_t *shape)
     return count;
 }
 
-static int allocate(session *own, sg_tensor_t *tensor, buffer *memory, size_t room)
+static int allocate(session *own, tpu_tensor_t *tensor, buffer *memory, size_t room)
 {
     unsigned long long address;
     unsigned size = room > memory->bytes ? (unsigned)room : memory->bytes;
@@ -82,8 +82,8 @@ static int add_tensor(npu_context *context, int index, int is_input)
     static const npu_type TYPES[] = {NPU_FLOAT32, NPU_FLOAT16, NPU_INT8,   NPU_UINT8,   NPU_INT16,
                                      NPU_UINT16,  NPU_INT32,   NPU_UINT32, NPU_BFLOAT16};
     session *own = context->own;
-    const sg_net_info_t *net = own->net;
-    sg_tensor_t *tensor = &own->tensors[own->count];
+    const tpu_net_info_t *net = own->net;
+    tpu_tensor_t *tensor = &own->tensors[own->count];
     buffer *memory = &own->buffers[own->count];
     npu_view *view;
     const npu_port *port = npu_port_named(
@@ -96,7 +96,7 @@ static int add_tensor(npu_context *context, int index, int is_input)
         tensor->shape.num_dims = port->tensor.rank;
         memcpy(tensor->shape.dims, port->tensor.shape, sizeof tensor->shape.dims);
     }
-    if ((unsigned)tensor->dtype > SG_BFLOAT16 || elements(&tensor->shape) != port->tensor.count)
+    if ((unsigned)tensor->dtype > TPU_BFLOAT16 || elements(&tensor->shape) != port->tensor.count)
         return npu_mismatch(context, port);
 
     *view = npu_plain_view(NULL, TYPES[tensor->dtype]);
@@ -147,7 +147,7 @@ static int open_context(npu_context *context)
     session *own;
     if (npu_find_calls(context->library, CALLS) ||
         !(context->own = own = npu_allocate(1, sizeof *own)) ||
-        !(own->tensors = npu_allocate(ports, sizeof(sg_tensor_t))) ||
+        !(own->tensors = npu_allocate(ports, sizeof(tpu_tensor_t))) ||
         !(own->buffers = npu_allocate(ports, sizeof(buffer))) || open_device(context))
         return -1;
     if (!api.bmrt_load_bmodel(own->runtime, context->path))
@@ -168,7 +168,7 @@ static int open_context(npu_context *context)
 
 static int send(const session *own, int index)
 {
-    sg_device_memory_t *target = &own->tensors[index].device_mem;
+    tpu_device_mem_t *target = &own->tensors[index].device_mem;
     const buffer *memory = &own->buffers[index];
     if (memory->is_mapped)
         return npu_check("bm_mem_flush_device_mem",
@@ -179,7 +179,7 @@ static int send(const session *own, int index)
 
 static int receive(const session *own, int index)
 {
-    sg_device_memory_t *source = &own->tensors[index].device_mem;
+    tpu_device_mem_t *source = &own->tensors[index].device_mem;
     const buffer *memory = &own->buffers[index];
     if (elements(&own->tensors[index].shape) != memory->port->tensor.count)
         return npu_fail("The runtime gave '%s' another shape.", memory->port->tensor.name);
@@ -192,8 +192,8 @@ static int receive(const session *own, int index)
 
 static int launch(const session *own)
 {
-    const sg_net_info_t *net = own->net;
-    sg_tensor_t *inputs = own->tensors, *outputs = inputs + net->input_num;
+    const tpu_net_info_t *net = own->net;
+    tpu_tensor_t *inputs = own->tensors, *outputs = inputs + net->input_num;
     if (!own->core_count) {
         if (!api.bmrt_launch_tensor_ex(own->runtime, net->name, inputs, net->input_num, outputs,
                                        net->output_num, true, false))
@@ -229,7 +229,7 @@ static void close_context(npu_context *context)
 {
     session *own = context->own;
     for (int i = 0; i < own->count; i++) {
-        sg_device_memory_t memory = own->tensors[i].device_mem;
+        tpu_device_mem_t memory = own->tensors[i].device_mem;
         if (own->buffers[i].is_mapped)
             api.bm_mem_unmap_device_mem(own->device, own->buffers[i].data, (int)memory.size);
         else
