@@ -88,7 +88,14 @@ def echo_size(shapes, decoders=(), picture=False, mean=None, std=None, layout="a
     def tensor(name, shape, layout="as in ONNX"):
         shape = [shape[i] for i in (0, 2, 3, 1)] if layout == "NHWC" else shape
         stored = {"name": name, "scale": None}
-        return {"name": name, "shape": shape, "layout": layout, "stored": stored, "mean": mean}
+        return {
+            "name": name,
+            "shape": shape,
+            "layout": layout,
+            "stored": stored,
+            "mean": mean,
+            "std": std,
+        }
 
     given = {f"{name}_in": list(shape) for name, shape in shapes.items()}
     part = {

@@ -26,6 +26,11 @@ static size_t place(const npu_picture *picture, int sample, int channel, int y, 
     return npu_offset(picture->view, element(picture, sample, channel, y, x));
 }
 
+static uint8_t byte(int32_t value)
+{
+    return (uint8_t)(value < 0 ? 0 : value > 255 ? 255 : value);
+}
+
 void npu_picture_open(npu_picture *picture, const npu_preparation *how, const npu_port *port,
                       const npu_view *view)
 {
@@ -36,6 +41,10 @@ void npu_picture_open(npu_picture *picture, const npu_preparation *how, const np
     picture->width = end[is_last ? -2 : -1];
     picture->channels = port->tensor.shape[port->channel_axis];
     picture->colours = picture->channels == 1 ? 1 : 3;
+    for (int i = 0; i < 256; i++)
+        picture->light[i] = (i > 16 ? i - 16 : 0) * 1220542 + (1 << 19);
+    for (int i = 0; i < (int)sizeof picture->bytes; i++)
+        picture->bytes[i] = byte(i - NPU_OVERSHOOT);
 
     size_t first = place(picture, 0, 0, 0, 0), step = place(picture, 0, 0, 0, 1) - first;
     picture->is_plain = view->type == NPU_UINT8 && step == (size_t)picture->channels;
@@ -56,23 +65,26 @@ void npu_picture_close(npu_picture *picture)
     free(picture->memory);
 }
 
-static uint8_t byte(int32_t value)
-{
-    return (uint8_t)(value < 0 ? 0 : value > 255 ? 255 : value);
-}
-
 static uint8_t grey(int32_t red, int32_t green, int32_t blue)
 {
     return (uint8_t)((red * 19595 + green * 38470 + blue * 7471 + 0x8000) >> 16);
 }
 
-/* BT.601 in 20 bits, as OpenCV has it. */
-static void from_yuv(int32_t y, int32_t u, int32_t v, uint8_t *rgb)
+/* The needed columns of a row of NV12, with red at `red`: 0 or 2. BT.601 in 20 bits, as OpenCV's. */
+static void from_nv12(const npu_picture *picture, const npu_frame *frame, int y, int red,
+                      uint8_t *restrict out)
 {
-    int32_t light = (y > 16 ? y - 16 : 0) * 1220542 + (1 << 19);
-    rgb[0] = byte((light + 1673527 * (v - 128)) >> 20);
-    rgb[1] = byte((light - 852492 * (v - 128) - 409993 * (u - 128)) >> 20);
-    rgb[2] = byte((light + 2116026 * (u - 128)) >> 20);
+    const uint8_t *row = frame->pixels + (size_t)y * frame->stride;
+    const uint8_t *chroma = frame->chroma + (size_t)(y / 2) * frame->stride;
+    const uint8_t *bytes = picture->bytes + NPU_OVERSHOOT;
+    const int32_t *column = picture->columns, *end = column + picture->column_count;
+    for (; column < end; column++, out += 3) {
+        const uint8_t *pair = chroma + (*column & ~1);
+        int32_t light = picture->light[row[*column]], u = pair[0] - 128, v = pair[1] - 128;
+        out[red] = bytes[(light + 1673527 * v) >> 20];
+        out[1] = bytes[(light - 852492 * v - 409993 * u) >> 20];
+        out[2 - red] = bytes[(light + 2116026 * u) >> 20];
+    }
 }
 
 /* A row of the frame with as many colours as the input. Converted rows are RGB. */
@@ -85,9 +97,7 @@ static const uint8_t *frame_row(const npu_picture *picture, const npu_frame *fra
     const int count = picture->column_count, is_grey = picture->colours == 1;
     uint8_t *restrict out = picture->converted;
     if (frame->format == NPU_NV12) {
-        const uint8_t *chroma = frame->chroma + (size_t)(y / 2) * frame->stride;
-        for (int i = 0; i < count; i++)
-            from_yuv(row[columns[i]], chroma[columns[i] & ~1], chroma[columns[i] | 1], out + 3 * i);
+        from_nv12(picture, frame, y, 0, out);
         for (int i = 0; is_grey && i < count; i++)
             out[i] = grey(out[3 * i], out[3 * i + 1], out[3 * i + 2]);
     } else if (frame->format == NPU_GREY) {
@@ -178,7 +188,11 @@ static void resized_row(npu_picture *picture, const npu_frame *frame, int y, uin
     npu_format order = picture->is_read_in_place ? frame->format : NPU_RGB;
     int first = picture->colours == 3 && order != picture->how->channel_order ? 2 : 0;
 
-    if (taps == 1 && picture->across.taps == 1) {
+    int only_picks = taps == 1 && picture->across.taps == 1;
+    if (only_picks && frame->format == NPU_NV12 && picture->colours == 3 &&
+        picture->across.count == picture->column_count) {
+        from_nv12(picture, frame, places[0], first, out);
+    } else if (only_picks) {
         pick_across(picture, frame_row(picture, frame, places[0]), first, out);
     } else if (picture->how->interpolation == NPU_OPENCV) {
         const int16_t *upper = narrowed_row(picture, frame, places[0], first);

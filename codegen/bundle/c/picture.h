@@ -4,6 +4,8 @@
 
 #include "view.h"
 
+enum { NPU_OVERSHOOT = 300 }; /* How far a colour from NV12 can lie outside 0 to 255. */
+
 /* The size that the whole frame is resized to, and where its corner then lies on the input. */
 typedef struct {
     int width, height, left, top;
@@ -23,6 +25,8 @@ typedef struct {
     int width, height, channels, colours; /* The input's. Colours are the channels but alpha. */
     int is_plain;                         /* Its rows are bytes as they are, pixel by pixel. */
     uint64_t levels[4][256];              /* Each byte of each channel, as the input stores it. */
+    int32_t light[256];                   /* What each Y of NV12 adds to a colour. */
+    uint8_t bytes[NPU_OVERSHOOT + 256 + NPU_OVERSHOOT]; /* Clips a colour. */
 
     /* What follows is for one size and format of frame. */
     npu_frame frame;

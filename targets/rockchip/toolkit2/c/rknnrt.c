@@ -77,6 +77,8 @@ static int read_layout(const rk_tensor_attr *form, const npu_port *port, int is_
         plane = rows * row;
     } else if (rows == 1) {
         row = width;
+        /* A CPU layer's NCHW is reported with that padding, but written without it. */
+        plane = form->fmt == RK_TENSOR_NCHW ? height * width : plane;
     } else {
         return -1;
     }
