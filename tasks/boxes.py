@@ -33,7 +33,7 @@ def _decode_level(spec: Spec, level: Spec, outputs: Outputs, least: float) -> Ro
         scores = _decode_scores(scores, "softmax")
     if spec["background"] is not None:
         scores = np.delete(scores, spec["background"], axis=1)
-    squash = "sigmoid" if spec["activation"] == "sigmoid" else "none"
+    squash = "sigmoid" if level.get("activation", spec["activation"]) == "sigmoid" else "none"
     is_each = spec.get("every_class")  # If not, a row stands for its best class alone.
     best = _decode_scores(scores if is_each else scores.max(axis=1, keepdims=True), squash)
     if "objectness" in level:

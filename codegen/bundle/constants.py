@@ -131,11 +131,18 @@ def _count(part: Entry, name: str) -> int:
     return math.prod(part["outputs"][output_index(part, name)]["shape"])
 
 
-def _level(part: Entry, level: Entry) -> Entry:
+def _level(part: Entry, spec: Entry, level: Entry) -> Entry:
     fields = {key: _field(part, level.get(key)) for key in _LEVEL_FIELDS}
+    activation = _named(level.get("activation", spec["activation"]))
     fields["class_index"] = fields.pop("class")
     count = level["count"] or _count(part, level["box"]["output"]) // level["box"]["row"]
-    return {"count": count, "unit": level["unit"], **(level["grid"] or {}), **fields}
+    return {
+        "count": count,
+        "activation": activation,
+        "unit": level["unit"],
+        **(level["grid"] or {}),
+        **fields,
+    }
 
 
 def _decoder(tables: _Tables, part: Entry, spec: Entry) -> Entry:
@@ -164,7 +171,7 @@ def _decoder(tables: _Tables, part: Entry, spec: Entry) -> Entry:
             "every_class": spec.get("every_class"),
             "coding": _named(spec["coding"]),
             "prototypes": spec["prototypes"] and output_index(part, spec["prototypes"]),
-            "levels": tables.add("npu_level", [_level(part, x) for x in spec["levels"]]),
+            "levels": tables.add("npu_level", [_level(part, spec, x) for x in spec["levels"]]),
             "level_count": len(spec["levels"]),
         }
     return entry

@@ -53,7 +53,7 @@ def _candidates(host: ir.Graph, trace: Trace, spec: Spec) -> Iterator[Spec | Non
         moved = itertools.chain(moved, _before_selection(host, trace, spec))
     for each in filter(None, moved):
         yield each
-        if each.get("activation") == "none":
+        if each.get("activation") == "none" and each["task"] != "boxes":
             yield from (each | {"activation": x} for x in ("sigmoid", "softmax"))
         elif each["task"] == "masks" and 0 < (each["threshold"] or 0) < 1:
             yield each | {"threshold": float(np.log(each["threshold"] / (1 - each["threshold"])))}
@@ -103,8 +103,10 @@ def _levels(trace: Trace, level: Spec, tables: Mapping[str, Array]) -> list[Spec
             fields["box"], fields["box_end"] = map(trace.field, halves)
         if not all(fields.values()):
             return None
-        count = rows.stop - rows.start
-        levels.append({"count": count, "unit": level["unit"], "grid": level["grid"], **fields})
+        own = {"count": rows.stop - rows.start, "unit": level["unit"], "grid": level["grid"]}
+        if trace.is_squashed[tables["scores"][rows.start, 0]]:  # Perhaps of one stride alone.
+            own["activation"] = "sigmoid"
+        levels.append(own | fields)
     return levels
 
 
@@ -149,7 +151,7 @@ def _selection(host: ir.Graph, spec: Spec) -> Spec:
 
 def _arrangements(trace: Trace, widths: Mapping[str, int]) -> Iterator[dict[str, Array]]:
     """Tables with a row for each anchor, that may be the boxes, the scores and the heads."""
-    tables = [x for x in trace.tables() if len(x) > x.shape[1]]
+    tables = sorted((x for x in trace.tables() if len(x) > x.shape[1]), key=len, reverse=True)
     extra = sum(widths.values())
     for table in tables:
         alike = [x for x in tables if len(x) == len(table) and x is not table]
@@ -191,6 +193,7 @@ def _planted(spec: Spec, outputs: Outputs, seed: int) -> dict[str, Array]:
             array += random.normal(0, array.std() or 1, array.shape)
         return changed
     for level in spec["levels"]:
+        are_logits = level.get("activation", spec["activation"]) == "sigmoid"
         count = min(level["count"], _PLANTED // len(spec["levels"]))
         rows = random.integers(level["count"] - count + 1) + np.arange(count)
         for field in (level[key] for key in ("scores", "objectness") if key in level):
@@ -200,9 +203,7 @@ def _planted(spec: Spec, outputs: Outputs, seed: int) -> dict[str, Array]:
                 chances = random.uniform(
                     0.05 if field is level["scores"] else 0.7, 0.99, len(chosen)
                 )
-                values = (
-                    np.log(chances / (1 - chances)) if spec["activation"] == "sigmoid" else chances
-                )
+                values = np.log(chances / (1 - chances)) if are_logits else chances
                 flat[field["start"] + chosen * field["row"] + columns * field["column"]] = values
     return changed
 

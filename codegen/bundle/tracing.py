@@ -34,6 +34,7 @@ class Trace:
             name: start + np.arange(array.size).reshape(array.shape)
             for start, (name, array) in zip(self._starts, outputs.items())
         }
+        self.is_squashed = np.zeros(self._starts[-1], bool)  # By place: whether a Sigmoid reads it.
         self.ends: dict[str, None] = {}
         for node in host if self._starts[-1] < _MOST_EXACT else ():
             if not self._follow(node):
@@ -46,6 +47,7 @@ class Trace:
             return False
         if node.op_type in _ACTIVATIONS:
             results = [self.places[str(moved[0].name)]]
+            self.is_squashed[results[0]] |= node.op_type == "Sigmoid"
         elif node.op_type in (*MOVES, "Concat") and all(map(is_constant, inputs[len(moved) :])):
             given = {x: x.const_value.numpy() for x in inputs if x.const_value is not None}
             given |= {x: self.places[str(x.name)].astype(np.float32) for x in moved}

@@ -44,12 +44,12 @@ int npu_boxes_open(npu_reader *reader)
 
 /* What a score must exceed before its activation, if its row is to pass. It errs low, since
  * rounding can take the other factor of a product a little over 1. */
-static float least_logit(const npu_reader *reader)
+static float least_logit(const npu_reader *reader, const npu_level *level)
 {
     float least = 0.95f * reader->threshold * (reader->spec->root ? reader->threshold : 1);
     if (reader->threshold <= 0)
         return -INFINITY;
-    if (reader->spec->activation == NPU_NONE)
+    if (level->activation == NPU_NONE)
         return least;
     return least < 1 ? logf(least / (1 - least)) : INFINITY;
 }
@@ -108,9 +108,10 @@ static int add_if_sure(npu_reader *reader, int index, int row, int column, int c
 {
     const npu_decoder *spec = reader->spec;
     const npu_level *level = &spec->levels[index];
-    float score = npu_activated(reader, &level->scores, row, column);
+    npu_activation squash = level->activation == NPU_SIGMOID ? NPU_SIGMOID : NPU_NONE;
+    float score = npu_activated(reader, level->activation, &level->scores, row, column);
     if (level->objectness.width)
-        score *= npu_activated(reader, &level->objectness, row, 0);
+        score *= npu_activated(reader, squash, &level->objectness, row, 0);
     score = spec->root ? sqrtf(score) : score;
     if (!(score > reader->threshold))
         return count;
@@ -130,8 +131,8 @@ static int add_candidates(npu_reader *reader, int index, int count)
     const npu_level *level = &spec->levels[index];
     const npu_table *scores = &reader->tables[2 * index];
     const int skipped = spec->has_background ? spec->background : -1;
-    const int is_softmax = spec->activation == NPU_SOFTMAX;
-    const float least = least_logit(reader);
+    const int is_softmax = level->activation == NPU_SOFTMAX;
+    const float least = least_logit(reader, level);
     if (is_softmax)
         memset(reader->marks, 1, (size_t)level->count);
     else

@@ -44,6 +44,7 @@ typedef enum { NPU_CORNERS, NPU_CENTRE, NPU_LOG_SIZE, NPU_DISTANCES } npu_coding
 /* The candidates of one stride of a detector. */
 typedef struct {
     int count;
+    npu_activation activation;
     float unit[2];
     int columns, repeats; /* Of its cells. Without columns, positions count from the corner. */
     float stride, offset;

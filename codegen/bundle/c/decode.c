@@ -9,12 +9,13 @@
 
 enum { MOST_MAP_CLASSES = 1024 }; /* Of a map that holds its classes as whole numbers. */
 
-float npu_activated(const npu_reader *reader, const npu_field *field, int row, int column)
+float npu_activated(const npu_reader *reader, npu_activation activation, const npu_field *field,
+                    int row, int column)
 {
     float value = npu_cell(reader->views, field, row, column);
-    if (reader->spec->activation == NPU_NONE)
+    if (activation == NPU_NONE)
         return value;
-    if (reader->spec->activation == NPU_SIGMOID)
+    if (activation == NPU_SIGMOID)
         return (float)(1 / (1 + exp(-(double)value)));
     double total = 0;
     for (int j = 0; j < field->width; j++)
@@ -46,7 +47,8 @@ static int read_classes(npu_reader *reader, npu_answer *answers)
         answers[place] = (npu_answer){.class_index = j, .score = value};
     }
     for (int i = 0; i < count; i++)
-        answers[i].score = npu_activated(reader, scores, 0, answers[i].class_index);
+        answers[i].score =
+            npu_activated(reader, reader->spec->activation, scores, 0, answers[i].class_index);
     return count;
 }
 
@@ -117,7 +119,8 @@ static int read_text(npu_reader *reader, npu_answer *answers)
     for (int step = 0, last = spec->blank; step < spec->count; step++) {
         int letter = npu_table_best(reader->tables, step, -1);
         if (letter != spec->blank && letter != last) {
-            float score = npu_activated(reader, &spec->scores, step, letter);
+            float score =
+                npu_activated(reader, reader->spec->activation, &spec->scores, step, letter);
             answer.score = answer.length && answer.score < score ? answer.score : score;
             reader->classes[answer.length++] = letter;
             for (const char *byte = spec->names ? spec->names[letter] : ""; *byte; byte++)

@@ -56,7 +56,8 @@ int npu_boxes_read(npu_reader *reader, npu_answer *answers);
 int npu_boxes_mask(npu_reader *reader, const npu_answer *answer, npu_mask *mask);
 
 /* One column of a row of scores, after the activation. */
-float npu_activated(const npu_reader *reader, const npu_field *field, int row, int column);
+float npu_activated(const npu_reader *reader, npu_activation activation, const npu_field *field,
+                    int row, int column);
 
 static inline float npu_on_frame(const npu_reader *reader, int axis, float place)
 {

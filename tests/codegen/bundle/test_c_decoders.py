@@ -64,7 +64,7 @@ CASES = {
     "a background": (MAP, [boxes("log_size", [PLAIN], activation="softmax", background=0)]),
     "a middle background": (MAP, [boxes("log_size", [PLAIN], background=2)]),
     "objectness": (MAP, [boxes("log_size", [PLAIN | {"objectness": maps("y", 9, 1)}], root=True)]),
-    "two levels": (MAP, [boxes("log_size", [PLAIN, ROWS | TWICE])]),
+    "two levels": (MAP, [boxes("log_size", [PLAIN, ROWS | TWICE | {"activation": "none"}])]),
     "every class": (MAP, [boxes("log_size", [PLAIN], every_class=True, background=1)]),
     "more candidates than are compared": (
         {"y": (1, 200, 6, 8)},

@@ -60,18 +60,29 @@ def npu_outputs():
     return {name: np.float32(array) for name, array in outputs.items()}
 
 
-def with_nms(body=NMS, apart=999):
+def with_nms(body=NMS, apart=999, tables=TABLES):
     settings = {"apart": apart, "iou": [0.5], "least": [0.3]}
-    return host(SHAPES, f"{TABLES} {body}", **{k: np.float32(x) for k, x in settings.items()})
+    return host(SHAPES, f"{tables} {body}", **{k: np.float32(x) for k, x in settings.items()})
 
 
 def test_nms_becomes_a_decoder_with_the_hosts_settings():
     (spec,) = native_decoders(with_nms(), [listed(None)], npu_outputs())
 
     assert (spec["iou"], spec["threshold"], spec["most"]) == (0.5, pytest.approx(0.3), 20)
-    assert (spec["activation"], spec["every_class"]) == ("sigmoid", False)
+    assert [x["activation"] for x in spec["levels"]] == ["sigmoid"] * 2 and not spec["every_class"]
     read = [[x[key]["output"] for key in ("box", "box_end", "scores")] for x in spec["levels"]]
     assert read == [["a6", "b6", "s6"], ["a4", "b4", "s4"]]
+
+
+def test_one_strides_sigmoid_may_be_on_the_host_and_anothers_on_the_npu():
+    tables = TABLES.replace("Sigmoid", "Identity").replace("b4, s4", "b4, p4")
+    outputs = npu_outputs() | {"s6": np.zeros(SHAPES["s6"], np.float32)}
+
+    (spec,) = native_decoders(
+        with_nms(tables=f"p4 = Sigmoid(s4) {tables}"), [listed(None)], outputs
+    )
+
+    assert [x.get("activation") for x in spec["levels"]] == [None, "sigmoid"]
 
 
 def test_a_choice_of_the_best_pairs_counts_a_row_for_every_class():
