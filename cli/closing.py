@@ -23,7 +23,11 @@ def print_closing(report: Report, reports: Sequence[Path], console: Console) -> 
     deciding = report.verdict.deciding
     headline = f"Verdict: {deciding.outcome}. {deciding.summary}."
     say(console, headline, f"bold {_COLOURS[deciding.outcome]}")
-    written = [*report.files, *map(str, reports)]
+    pages = " (with some of your pictures)" if report.accuracy and report.accuracy.examples else ""
+    written = [
+        *report.files,
+        *(f"{x}{pages}" if x.suffix.lower() == ".html" else str(x) for x in reports),
+    ]
     written += [f"the bundle {report.bundle}"] if report.bundle else []
     say(console, f"  Wrote {', '.join(written)}")
     say(console, f"  Accuracy: {accuracy_of(report)}")
@@ -64,7 +68,7 @@ def _next_step(report: Report) -> str:
         advice = [each.advice for each in (*report.compilations, report.accuracy) if each]
         return next(filter(None, [*advice, *(each.advice for each in report.blockers)]), "")
     if report.bundle:
-        return f"Copy {report.bundle} to the board, and run `python run.py --self-test` there."
+        return f"Run `make -C {report.bundle}/c`, then `c/run --self-test` on the board."
     if report.compilations:
         return "Add --bundle DIR for a folder that runs it on the board."
     if report.accuracy:

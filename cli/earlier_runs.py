@@ -121,7 +121,9 @@ class EarlierRuns:
                 return
             if not all(map(is_as_published, paths)):
                 return
-            texts = [replace(x, notes=_lasting(x.notes)).to_json() for x in reports]
+            texts = [
+                replace(x, notes=_lasting(x.notes)).to_json(with_pictures=True) for x in reports
+            ]
             record = msgspec.json.encode(_Run(read, toolchains_key(), texts, published))
             copies = {
                 file.digest: Path(path, file.name)

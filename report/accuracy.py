@@ -30,6 +30,23 @@ class SearchStep(Record):
     kept: bool
 
 
+@dataclass(frozen=True)
+class Shown(Record):
+    """One model's answers for a picture."""
+
+    jpeg: str  # The picture with the answers drawn on it, in base64.
+    answers: str
+
+
+@dataclass(frozen=True)
+class Example(Record):
+    """One of the user's pictures. A JSON report leaves these out."""
+
+    sample: str
+    floats: Shown
+    int8: Shown
+
+
 @dataclass
 class Accuracy(Record):
     """What INT8 keeps."""
@@ -49,6 +66,7 @@ class Accuracy(Record):
     recognised: str = ""  # Each task, and what showed it.
     losses: list[Loss] = field(default_factory=list)  # The worst comes first.
     precision: str = "int8"  # Or one that shortens the weights alone.
+    examples: list[Example] = field(default_factory=list)  # Those that differ most.
 
     def take(self, losses: Sequence[Loss]) -> None:
         """Have these as the losses, and sum them up."""

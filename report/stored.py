@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ..errors import InputError
@@ -18,13 +18,15 @@ FORMAT_VERSION = 2
 class Report(RunRecord):
     """The record of one run. `to_json` and `Report.load` store and read it."""
 
-    def to_json(self) -> str:
+    def to_json(self, *, with_pictures: bool = False) -> str:
         """The report as JSON, with its format's version first."""
         import msgspec
 
         warnings = [note for note in self.notes if isinstance(note, WarningNote)]
         head = {"version": FORMAT_VERSION, "legal": self.legal, "exit_code": self.exit_code}
         whole = head | vars(self) | {"warnings": warnings}
+        if self.accuracy and not with_pictures:
+            whole["accuracy"] = replace(self.accuracy, examples=[])
         return (
             msgspec.json.format(msgspec.json.encode(whole, enc_hook=str), indent=1).decode() + "\n"
         )

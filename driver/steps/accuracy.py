@@ -20,6 +20,7 @@ from ..settings import Settings
 from ..yardstick import MOST_SEEN, Yardstick
 from .advice import advise
 from .drift import rolled_losses, stand_in
+from .examples import Gallery
 from .quantizing import Scaled
 
 _FEWEST_TO_POOL = 32  # With fewer, the held-out ones could not show that the others flatter.
@@ -36,21 +37,26 @@ def measure_accuracy(job: Job, fitted: Fitted, scaled: Scaled, asked: Settings) 
     accuracy.samples, accuracy.recognised = len(stick.roles.held_out), str(stick.tasks)
     if job.state.sequences:
         accuracy.samples = sum(len(each.steps) - each.start for each in job.state.held_out)
+    gallery = Gallery(job, stick.tasks)
     try:
-        losses = _losses(job, fitted, scaled, stick)
+        losses = _losses(job, fitted, scaled, stick, gallery)
     except CannotRun as error:
         accuracy.ok, accuracy.doubt = False, f"onnxruntime cannot run every sample: {error}"
         return accuracy
     accuracy.take(losses)
+    accuracy.examples = gallery.examples()
     if any(loss.points is not None and loss.points > loss.limit for loss in losses):
         accuracy.advice = advise(job, fitted, asked, accuracy, work.outlook)
     return accuracy
 
 
-def _losses(job: Job, fitted: Fitted, scaled: Scaled, stick: Yardstick) -> list[Loss]:
+def _losses(
+    job: Job, fitted: Fitted, scaled: Scaled, stick: Yardstick, gallery: Gallery
+) -> list[Loss]:
     def measured(indices: Sequence[int]) -> list[Loss]:
         labels = stick.labels and [stick.labels[index] for index in indices]
-        return stick.tasks.measure(_pairs(job, fitted, scaled, indices), stick.limits, labels)
+        pairs = gallery.watching(indices, _pairs(job, fitted, scaled, indices))
+        return stick.tasks.measure(pairs, stick.limits, labels)
 
     def rolled(stretches: Sequence[Stretch]) -> list[Loss]:
         return rolled_losses(job, fitted, stick, stand_in(fitted, scaled.stand_ins), stretches)

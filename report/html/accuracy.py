@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ..accuracy import Accuracy, LayerLoss, SearchStep, precision_summary, verdict
+from ..accuracy import Accuracy, Example, LayerLoss, SearchStep, Shown, precision_summary, verdict
 from ..losses import Loss
 from ..verdict import GOOD, LOST
 from .markup import Content, Markup, count, folded, section, table, tag
@@ -23,6 +23,7 @@ def accuracy_section(accuracy: Accuracy) -> Markup:
         tag("p.lead", lead, precision_summary(accuracy)),
         tag(f"p.note.{tone}", verdict(accuracy), " ", accuracy.advice),
         losses_card(accuracy.losses, accuracy.recognised) if accuracy.losses else None,
+        _examples(accuracy.examples) if accuracy.examples else None,
         tag("article.card", tag("h3", "Loss by layer"), _layers(accuracy.layers))
         if any(layer.share or layer.in_floats for layer in accuracy.layers)
         else None,
@@ -42,6 +43,20 @@ def losses_card(losses: Sequence[Loss], recognised: str) -> Markup:
     rows = table(["Task", "Outputs", "Measured", "Limit", "Verdict"], map(row, losses), (3,))
     return tag(
         "article.card", tag("h3", "Loss by task"), tag("p", f"Recognised: {recognised}."), rows
+    )
+
+
+def _examples(examples: Sequence[Example]) -> Markup:
+    def side(shown: Shown) -> Content:
+        picture = tag("img", src=f"data:image/jpeg;base64,{shown.jpeg}", alt=shown.answers)
+        return picture, tag("p", shown.answers)
+
+    rows = ([tag("code", x.sample), side(x.floats), side(x.int8)] for x in examples)
+    return tag(
+        "article.card",
+        tag("h3", "Where the answers differ most"),
+        tag("p.note.warn", "This page holds these pictures of yours. Mind that when you share it."),
+        table(["Sample", "Floats", "INT8"], rows),
     )
 
 

@@ -32,6 +32,8 @@ def tag(name: str, *content: Content, **attributes: str | float) -> Markup:
         f' {key.replace("_", "-")}="{_escaped(_number(value))}"'
         for key, value in attributes.items()
     )
+    if name == "img":  # It has no end tag.
+        return Markup(f"<{name}{pairs}>")
     return Markup(f"<{name}{pairs}>{_escaped(content)}</{name}>")
 
 

@@ -19,7 +19,7 @@ from .passes import passes_section
 _HEAD = Markup(
     '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
     '<meta http-equiv="Content-Security-Policy"'
-    " content=\"default-src 'none'; style-src 'unsafe-inline'\">"
+    " content=\"default-src 'none'; img-src data:; style-src 'unsafe-inline'\">"
 )
 _NAMED = 6
 
