@@ -91,7 +91,8 @@ def _tagged(path: Path, tag: str, is_folder: bool) -> str:
 def _require_own_files(calls: Sequence[Call], recipe: Path) -> None:
     taken: set[Path] = set()
     for call in calls:
-        require_writable(call.output, keep=[recipe, *(each.model for each in calls)])
+        if call.output.exists():
+            require_writable(call.output, keep=[recipe, *(each.model for each in calls)])
         for path in (call.output, *call.reports, *filter(None, [call.bundle])):
             if path.resolve() in taken:
                 raise InputError(f"Two builds of {recipe} would write {path}. Give each its own.")

@@ -1,6 +1,7 @@
 """Builds the manual as a site. From the root: sphinx-build -W -c docs . build/site"""
 
 import re
+import shutil
 
 project = "npuopt"
 extensions = ["myst_parser"]
@@ -21,5 +22,11 @@ def add_navigation(app, name, source):
         source[0] += f"\n```{{toctree}}\n:hidden:\n:caption: {caption}\n\n{pages}\n```\n"
 
 
+def add_index(app, failure):
+    if failure is None:
+        shutil.copy(app.outdir / f"{root_doc}.html", app.outdir / "index.html")
+
+
 def setup(app):
+    app.connect("build-finished", add_index)
     app.connect("source-read", add_navigation)

@@ -2,6 +2,7 @@
 
 import hashlib
 import shlex
+import shutil
 from dataclasses import fields
 from pathlib import Path
 
@@ -175,3 +176,18 @@ def test_saving_replaces_only_the_recipe_of_one_build(build, cli, text):
     code, said = cli("m.onnx -t rk3588 --save-recipe mine.toml")
 
     assert code == 2 and "would be lost" in said and Path("mine.toml").read_text() == text
+
+
+def test_each_recipe_of_the_zoo_is_whole_and_on_its_page(cli, tmp_path):
+    root = Path(__file__).parents[2]
+    files, page = (
+        sorted(root.glob("examples/zoo/*.toml")),
+        (root / "docs/zoo.md").read_text("utf-8"),
+    )
+    assert len(files) >= 12
+    for file in files:
+        (recipe,) = read_recipe(file)
+        assert len(recipe.sha256) == 64 and recipe.licence and file.name in page
+
+        code, said = cli(f"build {shutil.copy(file, tmp_path)} -t rk3588")
+        assert code == 2 and f"Get it from {recipe.origin}" in said
