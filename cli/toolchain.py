@@ -19,7 +19,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "names",
         nargs="*",
         metavar="TOOLCHAIN",
-        help="rknn2 (Rockchip) or tpu-mlir (Sophgo); a chip's name stands for its toolchain",
+        help="rknn2 (Rockchip), tpu-mlir (Sophgo) or tflite (for .tflite files);"
+        " a chip's name stands for its toolchain",
     )
     parser.add_argument("--force", action="store_true", help="install again from nothing")
 
@@ -27,14 +28,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from ..codegen import Environment
     from ..driver.plugins import load_extensions
-    from ..driver.toolchains import backend_for, install_toolchain
+    from ..driver.toolchains import install_toolchain, tool_for
+    from ..frontend.tflite import CONVERTER
     from ..targets import BACKENDS
     from .console import make_console, say
 
     added, console = load_extensions(args.plugins or ()), make_console()
-    backends = list(dict.fromkeys(backend_for(name, added) for name in args.names))
+    backends = list(dict.fromkeys(tool_for(name, added) for name in args.names))
     if args.action == "list":
-        for backend in backends or (*BACKENDS, *added.backends):
+        for backend in backends or (*BACKENDS, *added.backends, CONVERTER):
             say(console, f"{backend.name:<9} {backend.title}: {_state(Environment(backend))}")
         return 0
     if not backends:
@@ -60,5 +62,5 @@ def _state(place: Environment) -> str:
     if python is None:
         return f"not installed. {place.how_to_get}"
     if python.is_relative_to(place.home):
-        return f"{place.backend.version} is installed in {place.home}"
+        return f"{place.tool.version} is installed in {place.home}"
     return f"{place.variable} names {python}"

@@ -61,9 +61,6 @@ class Backend(Toolchain, ABC):
         """How to hand it the scales of this float graph. The next is tried if a build fails."""
         return ["pairs" if self.takes_quantised_graph else "table"]
 
-    def finish_install(self, home: Path) -> None:
-        """Mend the environment that the pins were just installed in."""
-
     @abstractmethod
     def stage(self, staged: Staged, folder: Path) -> Mapping[str, object]:
         """Write what `build.py` reads besides model.onnx. Returns more entries for build.json."""

@@ -9,13 +9,13 @@ from pathlib import Path
 
 import numpy as np
 
+from ..environments import Environment
 from ..files import atomic
 from ..frontend.normalization import Array
 from ..irgraph.names import all_values
 from ..report.compilation import Interface
 from ..rewrite.target import Target
 from .backend import Backend
-from .environments import Environment
 from .estimate import Estimate
 from .failures import Failure, clean, describe, explain
 from .folder import ModelSource, fill

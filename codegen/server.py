@@ -12,9 +12,9 @@ from pathlib import Path
 from select import select
 from typing import Any
 
+from ..environments import Environment
 from ..errors import ToolchainError
 from .backend import Backend
-from .environments import Environment
 
 _START_TIMEOUT = 600
 
@@ -25,18 +25,6 @@ class Ending:
 
     built: bool  # The compiler had finished, so whatever went wrong did so in the simulator.
     status: int | None  # Negative for a signal, and None if the time ran out.
-
-
-def variables(backend: Backend, python: Path) -> dict[str, str]:
-    """The environment that the vendor's programs run in."""
-    environment = dict(os.environ)
-    if python.is_relative_to(Environment(backend).home):
-        for name in ("PYTHONPATH", "PYTHONHOME", "TPUC_ROOT"):
-            environment.pop(name, None)
-    environment.pop("PYTHONSAFEPATH", None)
-    path = os.pathsep.join([str(python.parent), *os.get_exec_path()])
-    steady = {"PYTHONUNBUFFERED": "1", "PYTHONHASHSEED": "0", "LC_ALL": "C.UTF-8"}
-    return environment | steady | {"PATH": path}
 
 
 class Server:
@@ -55,7 +43,7 @@ class Server:
                 self._process = subprocess.Popen(
                     [python, program, backend.folder, str(writing)],
                     cwd=scratch,
-                    env=variables(backend, python),
+                    env=Environment(backend).variables(python),
                     stdin=subprocess.PIPE,
                     stdout=output,
                     stderr=output,

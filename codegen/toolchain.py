@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 
+from ..environments import Tool
 from ..rewrite.constraint import KnownError
 from ..rewrite.target import Target
 
@@ -21,15 +20,12 @@ class Needs:
     beside: tuple[str, ...] = ()  # One of these other options.
 
 
-class Toolchain:
+class Toolchain(Tool):
     """The facts by which a model is staged for a vendor's compiler. `Backend` adds the calls."""
 
     name: str  # What a target's `toolchain` says.
-    title: str
     suffix: str  # Of the compiled file.
-    version: str = ""
-    python: str | None = None  # The version that we install it on. None if it is in no registry.
-    source = "its maker"  # Where to get one that is in no registry.
+    elsewhere = "add --compile --keep-script here and run the build folder there."
     platforms: tuple[str, ...] = ()  # The chips that it builds for, by its own names.
     odd_characters = r"^-|[^\w./:-]"  # What its tables and scripts cannot carry in a name.
     takes_quantised_graph = False  # With Q/DQ pairs round float layers.
@@ -45,11 +41,6 @@ class Toolchain:
     # The ranges that a build leaves. Copied to kept.NAME, they stand for the samples in the next.
     calibration_file = ""
     refusal = ""  # What its simulator logs when the runtime would not load the file.
-
-    @property
-    def folder(self) -> Path:
-        """Where its script and its pins are."""
-        return Path(inspect.getfile(type(self))).parent
 
     def platform(self, target: Target) -> str:
         """The vendor's name for the chip: the target's own if it is one."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
-ACCEPTED = "Give an ONNX file or a PyTorch file."
+ACCEPTED = "Give an ONNX, TFLite or PyTorch file."
 AGAIN = "Download or copy it again."
 _UNPACK = "Unpack it, and give the model file inside."
 _COMPILED = "already compiled. Give the ONNX or PyTorch file that it was built from."
@@ -27,11 +27,7 @@ TENSOR = f"a single ONNX tensor, {_SAMPLES}"
 
 # Each pattern is matched at the start of the file.
 _BINARY = (
-    (
-        rb"....TFL3",
-        "a TFLite model. Convert it to ONNX first: "
-        "python -m tf2onnx.convert --tflite FILE --output model.onnx",
-    ),
+    (rb"\0\0PK\x03\x04", "a MediaPipe task bundle. Unzip it, and give a .tflite file in it."),
     (
         rb"\x89HDF",
         "an HDF5 file, as Keras saves. Load it in Keras and export it to ONNX first: "
@@ -115,5 +111,6 @@ def by_members(names: Sequence[str]) -> str:
         return f"a NumPy archive, {_SAMPLES}"
     if any(name.endswith("/.data/extern_modules") for name in names):
         return "a torch.package archive. Load it with torch.package, and export it to ONNX."
-    models = [name for name in names if name.lower().endswith((".onnx", ".pt", ".pth", ".pt2"))]
+    suffixes = (".onnx", ".tflite", ".pt", ".pth", ".pt2")
+    models = [name for name in names if name.lower().endswith(suffixes)]
     return f"a zip archive. Unpack it, and give {repr(models[0]) if models else 'the model in it'}."

@@ -29,6 +29,7 @@ _GRAPH = 7
 
 class Kind(enum.Enum):
     ONNX = "an ONNX model"
+    TFLITE = "a TFLite model"
     TORCHSCRIPT = "a TorchScript model"
     EXPORTED_PROGRAM = "a torch.export program"
     CHECKPOINT = "a PyTorch checkpoint that holds a pickled model"
@@ -93,7 +94,7 @@ def _folder(path: Path) -> str:
         return foreign.SAVED_MODEL
     if (path / "data.pkl").exists():
         return "an unpacked PyTorch file. Give the file as it was downloaded, without unzipping it."
-    suffixes = (".onnx", ".pt", ".pth", ".pt2", ".safetensors")
+    suffixes = (".onnx", ".tflite", ".pt", ".pth", ".pt2", ".safetensors")
     models = sorted(entry for entry in path.iterdir() if entry.suffix.lower() in suffixes)
     return "a folder. Give the model file" + (f", such as {models[0]}." if models else ".")
 
@@ -110,6 +111,8 @@ def _identify(file: IO[bytes], size: int) -> FileInfo:
     fields = list(_fields(file, size))
     if _is_onnx(fields, size):
         return FileInfo(Kind.ONNX)
+    if head[4:8] == b"TFL3":
+        return FileInfo(Kind.TFLITE)
     raise _UnusableError(
         foreign.by_signature(head)
         or foreign.by_text(head)

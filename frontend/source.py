@@ -17,7 +17,7 @@ from ..irgraph.names import origin
 from ..irgraph.query import Array
 from ..irgraph.shapes import refresh
 from ..rewrite.bounds import Bounds
-from . import interface
+from . import batch, interface, tflite
 from .onnx_file import read_onnx
 from .pytorch import TorchOptions, convert
 from .sniff import Kind, identify
@@ -44,6 +44,7 @@ class Source:
     notes: list[str] = field(default_factory=list)
     bound: dict[str, Array] = field(default_factory=dict)
     weight_files: set[Path] = field(default_factory=set)
+    _batch_edits: batch.Edits | None = None
 
     def load(self) -> ir.Model:
         """A fresh copy of the model, with the shapes that follow from its inputs' alone."""
@@ -55,6 +56,7 @@ class Source:
         self.notes += complete_metadata(loaded.model, self.given) if self.given else []
         self.usage = read_usage(loaded.model, self.given)
         shapes = shapes or self._usual_shapes(graph)
+        declared = {value: value.shape[0] for value in graph.inputs if value.shape}
         self.notes += interface.fix_input_shapes(graph, shapes, self.from_samples)
         self.weight_files = loaded.weight_files
         if self.outputs:
@@ -62,6 +64,10 @@ class Source:
         Editor(graph).remove_all_dead()
         for value in graph.inputs:
             self.bounds.require_size(value)
+        if self._batch_edits is None:
+            exported = batch.changed_batches(declared)
+            self._batch_edits = batch.find_edits(graph, exported) if exported else {}
+        batch.apply_edits(graph, self._batch_edits)
         for node in graph:
             _infer_shapes(node)
             self.bounds.require_end(node)
@@ -101,7 +107,7 @@ def _infer_shapes(node: ir.Node) -> None:
 def as_onnx(
     model: ModelLike, torch: TorchOptions, scratch: Path
 ) -> tuple[Path | onnx.ModelProto, list[str]]:
-    """The ONNX form of whatever was given, with notes. A PyTorch file is converted in `scratch`."""
+    """The ONNX form of whatever was given, with notes. Another format is converted in `scratch`."""
     if isinstance(model, onnx.ModelProto):
         return model, []
     if not isinstance(model, str | os.PathLike):
@@ -110,5 +116,7 @@ def as_onnx(
     info = identify(path)
     if info.kind is Kind.ONNX:
         return path, []
+    if info.kind is Kind.TFLITE:
+        return tflite.convert(path, scratch)
     conversion = convert(path, info, torch, scratch)
     return conversion.onnx_path, conversion.notes

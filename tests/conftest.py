@@ -61,7 +61,7 @@ def installed():
         if os.environ.get("NPUOPT_TEST_TOOLCHAIN", target.toolchain) != target.toolchain:
             pytest.skip("NPUOPT_TEST_TOOLCHAIN names another toolchain.")
         if place.locate() is None:
-            pytest.skip(f"{place.backend.title} is not installed. {place.how_to_get}")
+            pytest.skip(f"{place.tool.title} is not installed. {place.how_to_get}")
         return target
 
     return target_of

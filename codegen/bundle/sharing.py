@@ -9,10 +9,9 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from ...environments import Environment
 from ...files import scratch_folder
 from ..backend import Backend, CannotCombine
-from ..environments import Environment
-from ..server import variables
 from .folder import write_manifest
 
 
@@ -26,7 +25,7 @@ def share_files(folder: Path, manifest: dict[str, Any], backend: Backend, timeou
     with scratch_folder() as scratch:
 
         def run(command: list[str]) -> None:
-            environment = variables(backend, python)
+            environment = Environment(backend).variables(python)
             settings: dict[str, Any] = {"env": environment, "cwd": scratch, "timeout": timeout}
             subprocess.run(command, capture_output=True, check=True, **settings)
 

@@ -2,26 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx
 import torch
 
 from ...errors import CheckError
 from ...irgraph.query import Array
-from ...verify import metric
-from ...verify.agreement import distance
-from ...verify.metric import Finding
 from ...verify.runtime import CannotRun, open_session, run_session
+from ..exports import DiffersError, Result, is_coarse, largest_error, weakness
 from .job import ExportJob
 from .subject import Subject, tensors
 
-COARSE_TOLERANCE = 0.02  # Of an output's largest value, in a quantised or half-precision model.
-_MASK = 1e30  # Masks hold values such as -3.4e38, which say nothing about scale.
 _COARSE_NUDGE, _FINE_NUDGE = 2e-3, 1e-6
 
 
@@ -72,36 +66,6 @@ def _draw(example: Any, draw: Any) -> Any:
     return varied.reshape(example.shape)
 
 
-def judge(name: str, actual: Array, expected: Array, nudged: Array, *, coarse: bool) -> Finding:
-    """Compare one output, allowing for how far PyTorch agrees with itself."""
-    actual, expected = (np.atleast_1d(x).astype(np.float64) for x in (actual, expected))
-    size = np.where(np.abs(expected) < _MASK, np.abs(expected), 0.0)
-    largest, noise = float(size.max(initial=0.0)), np.zeros(expected.shape)
-    if nudged.size == expected.size:
-        with np.errstate(invalid="ignore"):
-            noise = np.nan_to_num(np.abs(nudged.reshape(expected.shape) - expected), posinf=0.0)
-    if coarse:
-        # Two correct quantised runs may land one step apart.
-        step = np.diff(np.unique(size)).min(initial=0.05 * largest)
-        least = COARSE_TOLERANCE * largest + step + 2 * noise.max(initial=0.0)
-        return metric.compare(name, expected, actual, COARSE_TOLERANCE, resolution=least)
-
-    def noisy() -> Iterator[Array]:
-        yield expected + metric.local_scale(noise)  # One run says little of a single element.
-
-    least = 1e-6 * min(largest, 1.0)
-    return metric.compare(name, expected, actual, metric.MODEL_TOLERANCE, noisy, least)
-
-
-def is_coarse(path: Path) -> bool:
-    """Whether the model is quantised or in half precision."""
-    graph = onnx.load(path, load_external_data=False).graph
-    halves = (onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16)
-    return any(node.op_type.endswith("QuantizeLinear") for node in graph.node) or any(
-        weight.data_type in halves for weight in graph.initializer
-    )
-
-
 def compare(path: Path, subject: Subject, probes: list[Probe], job: ExportJob) -> float:
     """The largest relative L2 error. Raises CheckError if rounding cannot explain it."""
     coarse = is_coarse(path)
@@ -116,7 +80,7 @@ def compare(path: Path, subject: Subject, probes: list[Probe], job: ExportJob) -
         ) from None
     if unused := [name for name in subject.inputs if name not in names]:
         job.notes.append(f"PyTorch left out the unused inputs: {', '.join(unused)}.")
-    worst = 0.0
+    compared: list[Result] = []
     for one, outputs in zip(probes, results):
         nudged = one.nudged[_COARSE_NUDGE if coarse else _FINE_NUDGE]
         if len(outputs) != len(one.expected):
@@ -124,20 +88,14 @@ def compare(path: Path, subject: Subject, probes: list[Probe], job: ExportJob) -
                 f"The export of {job.path} has {len(outputs)} outputs, and PyTorch returns "
                 f"{len(one.expected)}. Make the model return float tensors only."
             )
-        for name, actual, expected, moved in zip(
-            subject.output_names, outputs, one.expected, nudged
-        ):
-            found = judge(name, np.asarray(actual), expected, moved, coarse=coarse)
-            if not found.agrees:
-                raise CheckError(
-                    f"The export of {job.path} differs from PyTorch at {name!r}: {found.detail}."
-                    " Tracing fixes whatever Python code decides from the data, so remove such"
-                    " branches, and any randomness."
-                )
-            worst = max(worst, distance([expected], [np.reshape(actual, expected.shape)]).error)
-    if worst > (0.1 if coarse else 1e-2):
-        job.notes.append(
-            f"The check against PyTorch is weak: the export differs by {worst:.2g} of the output, "
-            "but a rounding error in the input moves PyTorch's own result about as far."
-        )
+        actual = map(np.asarray, outputs)
+        compared += map(Result, subject.output_names, actual, one.expected, nudged)
+    try:
+        worst = largest_error(compared, coarse=coarse)
+    except DiffersError as error:
+        raise CheckError(
+            f"The export of {job.path} differs from PyTorch {error}. Tracing fixes whatever Python"
+            " code decides from the data, so remove such branches, and any randomness."
+        ) from None
+    job.notes.extend(weakness("PyTorch", worst, coarse=coarse))
     return worst

@@ -14,6 +14,7 @@ import torch
 
 from ...errors import CheckError, InputError, NpuoptError
 from .. import pickles
+from ..exports import is_coarse
 from ..sniff import FileInfo, Kind
 from . import archives, check, checkpoints, export
 from .job import Conversion, ExportJob, TorchOptions, brief
@@ -28,7 +29,7 @@ def run(job: ExportJob) -> Conversion:
     try:
         return _convert(replace(job, notes=[]), path, first)
     except CheckError:
-        if not others or not check.is_coarse(path):
+        if not others or not is_coarse(path):
             raise
     return _convert(job, path, others[0])
 

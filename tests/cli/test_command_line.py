@@ -223,7 +223,6 @@ BAD = {
     "cut before its opset": (GOOD[:-6], [], "truncated"),
     "lfs": (b"version https://git-lfs.github.com/spec/v1\n", [], "git lfs pull"),
     "html": (b"<!DOCTYPE html><html>", [], "HTML page"),
-    "tflite": (b"\x1c\0\0\0TFL3\0\0", [], "TFLite"),
     "keras": (b"\x89HDF\r\n\x1a\n", [], "Keras"),
     "caffe": (b"\n\x05LeNet\xa2\x06\x07\n\x05conv1", [], "Caffe"),
     "rknn": (b"RKNN\0\0\0\0", [], "already compiled"),

@@ -89,7 +89,7 @@ OTHERS = [
     (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n", "git lfs pull"),
     (b"\n\n\n<!DOCTYPE html>\n<html>", "HTML page"),
     ("<html><body>404".encode("utf-16"), "HTML page"),
-    (b"\x1c\0\0\0TFL3" + bytes(40), "TFLite.*tf2onnx"),
+    (b"\0\0PK\x03\x04" + bytes(40), "MediaPipe task.*tflite"),
     (b"\x89HDF\r\n\x1a\n" + bytes(40), "Keras"),
     (zipped({"config.json": "{}", "model.weights.h5": ""}), "Keras"),
     (b"\n\x05LeNet\xa2\x06\x07\n\x05conv1", "Caffe"),
@@ -192,7 +192,9 @@ def test_a_mutated_file_gives_a_kind_or_one_message(file, data, edits, length):
     else:
         assert (info.container == "zip") == data.startswith(b"PK")
         with suppress(InputError):
-            refusals.require_convertible(refusals.Job(path, info, TorchOptions(), path.parent))
+            refusals.require_convertible(
+                refusals.ExportJob(path, info, TorchOptions(), path.parent)
+            )
 
 
 def refusal(path, **options):

@@ -11,30 +11,29 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from ..errors import InputError, ToolchainError
-from ..rewrite.target import Target
-from .backend import Backend
-from .environments import Environment
-from .trial import try_toolchain
+from .environments import Environment, Tool
+from .errors import InputError, ToolchainError
 
 Progress = Callable[[str], None]
+# Given the new Python and a file to log to, raises ToolchainError unless the tool works.
+Trial = Callable[[Path, Path], None]
 
 
-def install(backend: Backend, trial_chip: Target, progress: Progress, *, force: bool) -> Path:
+def install(tool: Tool, trial: Trial, progress: Progress, *, force: bool) -> Path:
     """Install a toolchain unless it is there already, and return its Python."""
-    place = Environment(backend)
-    if backend.python is None:
-        raise InputError(f"{backend.title} {backend.version} is in no registry. {place.how_to_get}")
+    place = Environment(tool)
+    if tool.python is None:
+        raise InputError(f"{tool.title} {tool.version} is in no registry. {place.how_to_get}")
     if sys.platform != "linux" or not place.pins.is_file():
         raise ToolchainError(
-            f"{backend.title} has no release for {platform.system()} on {platform.machine()}. Use"
-            " x86-64 Linux, or add --compile --keep-script here and run the build folder there."
+            f"{tool.title} has no release for {platform.system()} on {platform.machine()}. Use"
+            f" x86-64 Linux, or {tool.elsewhere}"
         )
     try:
         with _locked(place, progress) as lock:
             if not force and (python := place.installed()):
                 return python
-            return _Installer(place, backend.python, lock, progress).run(trial_chip)
+            return _Installer(place, tool.python, lock, progress).run(trial)
     except OSError as error:
         raise ToolchainError(
             f"Cannot install into {place.home.parent}: {error.strerror or error}. "
@@ -48,11 +47,11 @@ def _locked(place: Environment, progress: Progress) -> Iterator[int]:
     import fcntl
 
     place.home.parent.mkdir(parents=True, exist_ok=True)
-    with (place.home.parent / f"{place.backend.name}.lock").open("w") as lock:
+    with (place.home.parent / f"{place.tool.name}.lock").open("w") as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            progress(f"Waiting for another install of {place.backend.title}")
+            progress(f"Waiting for another install of {place.tool.title}")
             fcntl.flock(lock, fcntl.LOCK_EX)
         yield lock.fileno()
 
@@ -62,29 +61,29 @@ class _Installer:
 
     def __init__(self, place: Environment, version: str, lock: int, progress: Progress) -> None:
         self.place, self.version, self.lock, self.progress = place, version, lock, progress
-        self.log = place.home.parent / f"{place.backend.name}-install.log"
+        self.log = place.home.parent / f"{place.tool.name}-install.log"
 
-    def run(self, trial_chip: Target) -> Path:
-        place, backend, python = self.place, self.place.backend, self.place.home / "bin" / "python"
+    def run(self, trial: Trial) -> Path:
+        place, tool, python = self.place, self.place.tool, self.place.home / "bin" / "python"
         self.log.write_text("")
         place.mark_ready(False)
         shutil.rmtree(place.home, ignore_errors=True)
         self.progress(f"Finding or downloading Python {self.version}")
         if failure := self._uv("venv", "--no-project", "--python", self.version, str(place.home)):
             raise ToolchainError(
-                f"{backend.title} needs Python {self.version}, and uv could not provide it: "
+                f"{tool.title} needs Python {self.version}, and uv could not provide it: "
                 f"{failure} Put python{self.version} on PATH, then try again."
             )
-        self.progress(f"Installing {backend.title} {backend.version} (about 1 GB to download)")
+        self.progress(f"Installing {tool.title} {tool.version} ({tool.download} to download)")
         pins = ("--no-deps", "--compile-bytecode", "--requirement", place.pins.name)
         if failure := self._uv("pip", "install", "--python", str(python), *pins):
             raise ToolchainError(
-                f"Installing {backend.title} failed: {failure} Check the network and the free "
+                f"Installing {tool.title} failed: {failure} Check the network and the free "
                 f"space (UV_DEFAULT_INDEX names a mirror), then try again. The log is {self.log}."
             )
-        backend.finish_install(place.home)
-        self.progress("Compiling and simulating a tiny model")
-        try_toolchain(backend, trial_chip, python, self.log.with_name(f"{backend.name}-trial.log"))
+        tool.finish_install(place.home)
+        self.progress("Trying it")
+        trial(python, self.log.with_name(f"{tool.name}-trial.log"))
         place.mark_ready(True)
         return python
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import inspect
 import json
 import os
 import platform
@@ -11,42 +12,61 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..errors import ToolchainError
-from ..files import cache_folder
-from .backend import Backend
+from .errors import ToolchainError
+from .files import cache_folder
 
 _MARKER = "npuopt-ready.json"
 _MARKER_VERSION = 1
 
 
+class Tool:
+    """A program that runs in a Python environment of its own."""
+
+    name: str
+    title: str
+    version: str = ""
+    python: str | None = None  # The version that we install it on. None if it is in no registry.
+    source = "its maker"  # Where to get one that is in no registry.
+    download = "about 1 GB"
+    elsewhere: str  # What to do on a machine that it has no release for.
+
+    @property
+    def folder(self) -> Path:
+        """Where its script and its pins are."""
+        return Path(inspect.getfile(type(self))).parent
+
+    def finish_install(self, home: Path) -> None:
+        """Mend the environment that the pins were just installed in."""
+
+
 @dataclass(frozen=True)
 class Environment:
-    """The places where one backend's toolchain can be."""
+    """The places where one tool can be."""
 
-    backend: Backend
+    tool: Tool
 
     @property
     def variable(self) -> str:
         """Names the Python of an environment that the user already has."""
-        return "NPUOPT_{}_PYTHON".format(re.sub(r"\W", "_", self.backend.name).upper())
+        return "NPUOPT_{}_PYTHON".format(re.sub(r"\W", "_", self.tool.name).upper())
 
     @property
     def pins(self) -> Path:
         """The packages to install on this kind of machine. Without the file, it cannot be."""
         machine = platform.machine()
-        return self.backend.folder / ("pins.txt" if machine == "x86_64" else f"pins-{machine}.txt")
+        return self.tool.folder / ("pins.txt" if machine == "x86_64" else f"pins-{machine}.txt")
 
     @property
     def home(self) -> Path:
         """The environment that `npuopt toolchain install` makes."""
-        return cache_folder() / "toolchains" / f"{self.backend.name}-{self.backend.version}"
+        return cache_folder() / "toolchains" / f"{self.tool.name}-{self.tool.version}"
 
     @property
     def how_to_get(self) -> str:
         own = f"set {self.variable} to the Python of an environment that has it"
-        if self.backend.python is None:
-            return f"Get it from {self.backend.source}, and {own}."
-        return f"Run `npuopt toolchain install {self.backend.name}`, or {own}."
+        if self.tool.python is None:
+            return f"Get it from {self.tool.source}, and {own}."
+        return f"Run `npuopt toolchain install {self.tool.name}`, or {own}."
 
     def _stamp(self) -> dict[str, object]:
         pins = [line for line in self.pins.read_text().splitlines() if "==" in line]
@@ -79,7 +99,7 @@ class Environment:
         if found is None:
             raise ToolchainError(
                 f"{self.variable} is {given!r}, which is not a program. Set it to the Python of "
-                f"an environment that has {self.backend.title}, or unset it."
+                f"an environment that has {self.tool.title}, or unset it."
             )
         return Path(found).absolute()
 
@@ -87,4 +107,15 @@ class Environment:
         """Like `locate`, but a missing toolchain is an error that says how to get it."""
         if python := self.locate():
             return python
-        raise ToolchainError(f"{self.backend.title} is not installed. {self.how_to_get}")
+        raise ToolchainError(f"{self.tool.title} is not installed. {self.how_to_get}")
+
+    def variables(self, python: Path) -> dict[str, str]:
+        """The environment variables that the tool's programs run with."""
+        environment = dict(os.environ)
+        if python.is_relative_to(self.home):
+            for name in ("PYTHONPATH", "PYTHONHOME", "TPUC_ROOT"):
+                environment.pop(name, None)
+        environment.pop("PYTHONSAFEPATH", None)
+        path = os.pathsep.join([str(python.parent), *os.get_exec_path()])
+        steady = {"PYTHONUNBUFFERED": "1", "PYTHONHASHSEED": "0", "LC_ALL": "C.UTF-8"}
+        return environment | steady | {"PATH": path}
