@@ -150,4 +150,7 @@ def _write_tests(folder: Path, staged: Staged, request: Request) -> None:
             np.save(folder / "test" / f"{number}-input-{index}.npy", array)
     for number, outputs in enumerate(request.expected[: len(request.feeds)]):
         for index, port in enumerate(staged.outputs):
-            np.save(folder / "test" / f"{number}-expected-{index}.npy", outputs[port.name])
+            array = np.asarray(outputs[port.name])
+            is_foreign = array.dtype.kind == "V"  # Such as bfloat16, which .npy cannot name.
+            path = folder / "test" / f"{number}-expected-{index}.npy"
+            np.save(path, array.astype(np.float32) if is_foreign else array)

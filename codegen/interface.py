@@ -20,7 +20,7 @@ def describe_interface(
 
     def taken(port: Port, form: Stored) -> Tensor:
         sizes, layout = port.shape or (1,), "as in ONNX"
-        if channels_last and len(sizes) == 4:
+        if channels_last and len(sizes) == 4 and not port.is_turned:
             sizes, layout = tuple(sizes[axis] for axis in _CHANNELS_LAST), "NHWC"
         by = staged.by_input.get(port.name)
         mean, std = (tuple(x.ravel().tolist()) for x in (by.mean, by.std)) if by else ((), ())

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import onnx_ir as ir
@@ -21,8 +21,11 @@ from ..frontend.normalization import (
 from ..irgraph.edit import Splicer
 from ..irgraph.inline import constant_of
 from ..irgraph.names import all_values
+from ..irgraph.pictures import TO_CHANNELS_FIRST
 from ..irgraph.query import operand, producer, static_shape, use_count
+from .channels_last import put_channels_first
 from .names import Namer, Origins
+from .port_types import take_real_numbers, widen_bfloat16
 from .request import Request
 from .toolchain import Toolchain
 
@@ -35,6 +38,17 @@ class Port:
     shape: tuple[int, ...] | None
     dtype: np.dtype[np.generic]
     source: str  # The tensor that holds its value, past any Identity.
+    is_turned: bool = False  # An NHWC picture, which the vendor's copy of the model takes as NCHW.
+
+    @property
+    def staged_shape(self) -> tuple[int, ...]:
+        """Its shape in the vendor's copy."""
+        sizes = self.shape or ()
+        return tuple(sizes[axis] for axis in TO_CHANNELS_FIRST) if self.is_turned else sizes
+
+    def as_staged(self, array: Array) -> Array:
+        """An array with this port's axes, in the order that the vendor's copy has them."""
+        return array.transpose(TO_CHANNELS_FIRST) if self.is_turned else array
 
     @classmethod
     def of(cls, value: ir.Value, source: ir.Value) -> Port:
@@ -64,7 +78,7 @@ class Staged:
     def feed(self, sample: Sample) -> list[Array]:
         """A sample as the compiled file takes it."""
         arrays = []
-        for port in self.inputs:
+        for port, value in zip(self.inputs, self.model.graph.inputs):
             if port.name not in sample:
                 raise InputError(f"A sample has no value for the input {port.name!r}.")
             array = np.asarray(sample[port.name], port.dtype)
@@ -73,6 +87,7 @@ class Staged:
                     f"A sample for {port.name!r} has shape {list(array.shape)}, "
                     f"but the model takes {list(port.shape or ())}."
                 )
+            array = port.as_staged(array).astype(value.dtype.numpy() if value.dtype else port.dtype)
             arrays.append(np.ascontiguousarray(array))  # Also gives a scalar one axis.
         return arrays
 
@@ -94,14 +109,17 @@ def stage(model: ir.Model, backend: Toolchain, request: Request, *, calibrates: 
     ports = [Port.of(value, value) for value in graph.inputs]
     specs = [InputSpec(port.name, port.shape or (), port.dtype) for port in ports]
     by_input = normalizations(specs, request.mean, request.std)
-    is_native = backend.normalizes_images and all(_is_nchw_image(x, by_input) for x in specs)
-    staged = Staged(model, request, by_input, is_native, request.calibration if calibrates else ())
+    staged = Staged(model, request, by_input, False, request.calibration if calibrates else ())
     _settle_outputs(staged)
     new.editor.remove_all_dead()
     _settle_inputs(staged)
+    for name in widen_bfloat16(graph):
+        staged.notes.append(f"The compiler has no bfloat16 port, so it gets {name!r} as float32.")
+    if backend.normalizes_images:
+        _settle_pictures(staged, new)
     labels = {node: node.name or str(node.outputs[0].name) for node in graph}
     in_float: list[ir.Value] = []
-    for value in graph.inputs:
+    for port, value in zip(staged.inputs, graph.inputs):
         new.anchor, new.nodes, x = graph[0], [], value
         if value.shape == ():  # Both toolchains trip over an input of rank 0.
             value.shape = ir.Shape([1])
@@ -109,7 +127,9 @@ def stage(model: ir.Model, backend: Toolchain, request: Request, *, calibrates: 
             staged.notes.append(
                 f"The compiled file takes the scalar {value.name!r} with shape [1]."
             )
-        by = None if is_native or request.is_folded else by_input.get(str(value.name))
+        is_applied = staged.runtime_normalizes or request.is_folded
+        by = None if is_applied else staged.by_input.get(str(value.name))
+        by = by and Normalization(port.as_staged(by.mean), port.as_staged(by.std))
         # Shorter floats would lose the small weights, or the sum beside its large bias.
         fold = (
             Fold.of(value, by)
@@ -131,12 +151,24 @@ def stage(model: ir.Model, backend: Toolchain, request: Request, *, calibrates: 
     return staged
 
 
-def _is_nchw_image(spec: InputSpec, by_input: Mapping[str, Normalization]) -> bool:
+def _settle_pictures(staged: Staged, new: Splicer) -> None:
+    """Have the runtime take each picture as a camera gives it."""
+    for index, (port, value) in enumerate(zip(staged.inputs, staged.model.graph.inputs)):
+        staged.inputs[index] = replace(port, is_turned=put_channels_first(value, new))
+    if all(len(x.staged_shape) == 4 and x.staged_shape[1] <= 4 for x in staged.inputs):
+        for port, value in zip(staged.inputs, staged.model.graph.inputs):
+            if by := take_real_numbers(value, new):
+                staged.by_input = {**staged.by_input, port.name: by}
+    staged.runtime_normalizes = all(_is_nchw_image(x, staged.by_input) for x in staged.inputs)
+
+
+def _is_nchw_image(port: Port, by_input: Mapping[str, Normalization]) -> bool:
     """A runtime normalises for free, but only along axis 1 of images with up to 4 channels."""
-    if spec.name not in by_input or len(spec.shape) != 4 or spec.shape[1] > 4:
+    sizes = port.staged_shape
+    if port.name not in by_input or len(sizes) != 4 or sizes[1] > 4:
         return False
-    mean = by_input[spec.name].mean
-    return mean.size in (1, spec.shape[1]) and mean.shape[3] == 1
+    mean = port.as_staged(by_input[port.name].mean)
+    return mean.size in (1, sizes[1]) and mean.shape[3] == 1
 
 
 def _settle_outputs(staged: Staged) -> None:
