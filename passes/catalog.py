@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from . import board, contrib, decompose, faults, fuse, opset, simplify, speed
+from . import board, contrib, decompose, faults, fuse, opset, restore, simplify, speed
 
 PASSES = (
     *simplify.PASSES,
     contrib.PASS,
+    restore.PASS,
     *fuse.PASSES,
     *speed.PASSES,
     *faults.PASSES,

@@ -93,6 +93,7 @@ class Pass:
     rules: Sequence[Rule]
     stage: Stage = Stage.FUSE
     optional: bool = False  # Runs only where the target prefers it, or the user asks for it.
+    stays: bool = True  # False ends it with its stage, since it would undo later workarounds.
 
 
 def preferring(evidence: Mapping[Pass, str]) -> dict[str, str]:

@@ -12,6 +12,7 @@ from fault_models import (
     SEQUENCE,
     after_concat,
     attention,
+    bare_attention,
     beside,
     box_decoder,
     chain,
@@ -24,11 +25,14 @@ from fault_models import (
     dense_on_embedding,
     dense_on_one_step,
     gated_by,
+    half_quantised,
+    joined_windows,
     lone_choice,
     many_anchors,
     mask_to_int32,
     one,
     one_head,
+    parallel_gathers,
     peak_of_all,
     pick_from_the_back,
     pool,
@@ -38,13 +42,17 @@ from fault_models import (
     rms_norm,
     scaled_outer_product,
     shared_gate,
+    shifted_copies,
     shuffle,
     shuffled_gelu,
+    six_axes,
+    stacked_gate,
     stored_query,
     tied_autoencoder,
     times_peak_token,
     two_embeddings,
     two_way_gru,
+    volume,
     window_partition,
     written_norm,
 )
@@ -54,6 +62,7 @@ from npuopt.testing import ModelBuilder
 
 RK, BM = ("rk3588",), ("bm1684",)
 LONG_LINE = (1, 4, 17010)
+VOLUME = (1, 8, 3, 4, 8)
 
 
 @dataclass(frozen=True)
@@ -67,12 +76,14 @@ class Fault:
     opset: int = 17
     precision: str | None = None  # The one that shows it, if not the chip's default.
 
+    is_end: bool = False  # Whether it shows only with no Conv after it.
+
     def model(self):
         net = ModelBuilder(self.opset)
         x = net.input(self.sizes)
         x = conv(net, x, self.sizes[1]) if len(self.sizes) == 4 else x
         y = self.layers(net, net.op("LeakyRelu", x, alpha=0.5))
-        return net.finish(conv(net, y) if len(shape(y)) == 4 else y)
+        return net.finish(conv(net, y) if len(shape(y)) == 4 and not self.is_end else y)
 
     def as_exported(self):
         """With its integers stored as exporters store them, and npuopt does not."""
@@ -378,5 +389,20 @@ FAULTS = {
     "transposed attention": Fault("plain_attention", RK, attention(transposed=True)),
     "attention on the right": Fault("plain_attention", RK, attention(transposed=False)),
     "window partition": Fault("window_partition_in_place", RK, window_partition),
+    "parallel gathers": Fault("no_parallel_gathers", RK, parallel_gathers((6, 5), (6, 5)), (50, 8)),
+    "uneven gathers": Fault("no_parallel_gathers", RK, parallel_gathers((4, 5), (4, 1)), (50, 8)),
+    "scale on six axes": Fault("few_axes_with_constant", RK, six_axes("Mul"), (1, 30, 96)),
+    "power on six axes": Fault("few_axes_with_constant", RK, six_axes("Pow"), (1, 30, 96)),
+    "dense layer on windows": Fault("flat_windows", RK, joined_windows, (9, 49, 32)),
+    "padded volume": Fault("unpadded_volume", RK, volume(output_padding=[1] * 3), VOLUME),
+    "grouped volume": Fault("ungrouped_volume", RK, volume(group=2), VOLUME),
+    "bare attention": Fault(
+        "no_bare_attention_output", RK, bare_attention, (4, 16, 16), is_end=True
+    ),
+    "cost volume": Fault("max_unsqueezed_slices", RK, shifted_copies),
+    "stacked gate": Fault("max_cpu_gate", RK, stacked_gate, (1, 9, 32, 32)),
+    "shared dequantiser": Fault(
+        "own_dequantizer", RK, half_quantised, precision="int8", is_end=True
+    ),
 }
 CASES = [(name, chip) for name, fault in FAULTS.items() for chip in fault.chips]

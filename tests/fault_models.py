@@ -266,3 +266,74 @@ def two_way_gru(net, x):
 
 
 GRU = {"op_type": "GRU", "linear_before_reset": 1}
+
+
+def parallel_gathers(*index_shapes):
+    def layers(net, x):
+        parts = []
+        for number, sizes in enumerate(index_shapes):
+            scores = net.op("MatMul", x, 3 * net.weight(8, int(np.prod(sizes))) + number)
+            indices = net.reshape(net.op("ArgMax", scores, axis=0, keepdims=0), sizes)
+            parts.append(net.op("Tanh", net.op("Gather", x, indices)))
+        return net.op("Sub", *parts)
+
+    return layers
+
+
+def six_axes(op_type):
+    def layers(net, x):
+        centres = net.reshape(net.slice(x, {2: range(2)}), (1, 30, 1, 1, 1, 2))
+        points = net.op("Mul", net.reshape(x, (1, 30, 4, 3, 4, 2)), centres)
+        return net.op("Tanh", net.op(op_type, points, 2.0))
+
+    return layers
+
+
+def joined_windows(net, x):
+    windows = net.op("Tanh", net.reshape(x, (9, 7, 7, 32)))
+    y = net.op("Add", net.op("MatMul", windows, net.weight(32, 32) / 5), net.weight(32))
+    return net.transpose(net.reshape(y, (3, 3, 7, 224)), [0, 2, 1, 3])
+
+
+def volume(**settings):
+    window = {"kernel_shape": [3] * 3, "strides": [2] * 3, "pads": [1] * 6}
+    return one("ConvTranspose", (8, 4, 3, 3, 3), **window, **settings)
+
+
+def bare_attention(net, x):
+    query, keys, values = (
+        net.op(op_type, net.reshape(x, (1, *shape(x)))) for op_type in ("Tanh", "Sigmoid", "Relu")
+    )
+    scores = net.op("MatMul", query, net.transpose(keys, [0, 1, 3, 2]))
+    return net.op("MatMul", net.op("Softmax", scores, axis=-1), values)
+
+
+def shifted_copies(net, x):
+    batch, channels, height, width = shape(x)
+    planes = []
+    for shift in range(1, 7):
+        cut = net.slice(x, {3: range(width - shift)})
+        cut = net.reshape(cut, (batch, channels, 1, height, width - shift))
+        zeros = np.zeros((batch, channels, 1, height, shift), np.float32)
+        planes.append(net.op("Concat", zeros, cut, axis=4))
+    return net.op("Tanh", net.concat(planes, 2))
+
+
+def stacked_gate(net, x):
+    gate = net.reshape(net.op("Sigmoid", x), (1, 1, 288, 32))
+    return net.op("Mul", net.reshape(conv(net, x, 144), (1, 16, 288, 32)), gate)
+
+
+def half_quantised(net, x):
+    def pair(x):
+        settings = np.float32(0.05), np.int8(0)
+        return net.op("DequantizeLinear", net.op("QuantizeLinear", x, *settings), *settings)
+
+    def in_integers(x):
+        stored = (30 * net.weight(16, 16, 1, 1)).astype(np.int8)
+        weight = net.op("DequantizeLinear", stored, np.float32(0.005), np.int8(0))
+        bias = net.op("DequantizeLinear", np.ones(16, np.int32), np.float32(0.00025), np.int32(0))
+        return pair(net.op("Conv", x, weight, bias, kernel_shape=[1, 1]))
+
+    shared = in_integers(pair(x))
+    return net.concat([in_integers(shared), net.op("Sigmoid", conv(net, shared))], 1)

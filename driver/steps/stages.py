@@ -54,6 +54,7 @@ def rewrite(model: ir.Model, plan: Plan, rewriter: Rewriter) -> list[Problem]:
         passes = [p for p in passes if p.stage <= (Stage.FUSE if p.optional else Stage.LEGALIZE)]
     for stage in sorted({each.stage for each in passes}):
         rewriter.run([each for each in passes if each.stage <= stage], _STEPS[stage])
+        passes = [each for each in passes if each.stays or each.stage > stage]
         if stage is Stage.SIMPLIFY:  # Any compiler gets this far, and now the shapes are known.
             rewriter.ledger.first_times = predict([model.graph], rewriter.target)
     for _ in range(_ROUNDS):

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import math
 from fractions import Fraction
 
 import numpy as np
 import onnx_ir as ir
 
+from ...irgraph.interval_bounds import Holds
+from ...irgraph.intervals import holds
 from ...irgraph.query import (
     Array,
     axis_of,
     constant,
+    dtype,
     is_float,
     operand,
     operands,
@@ -199,6 +203,31 @@ def reflect_by_concat(node: ir.Node, new: Builder) -> Replacement:
         )
         x = new.concat([*before, x, *after], axis)
     return x
+
+
+@constraint("Pad")
+def aligned_channel_pad(node: ir.Node, limit: int) -> str | None:
+    """The NPU adds channels only to a multiple of {limit}, and such a multiple before them."""
+    pad, sizes = Pad.of(node), shape(node.inputs[0])
+    if not 2 <= len(sizes) <= 4 or max(pad.begin[1], pad.end[1]) <= 0 or not is_float(pad.x):
+        return None
+    is_aligned = sizes[1] % limit == pad.begin[1] % limit == 0 and pad.mode == "constant"
+    return None if is_aligned else f"it pads {sizes[1]} to {shape(node.outputs[0])[1]}"
+
+
+@rule("Pad", mends=aligned_channel_pad)
+def pad_channels_by_conv(node: ir.Node, new: Builder) -> Replacement:
+    """Add channels with a 1x1 Conv of ones and zeros."""
+    pad, (batch, channels, *sizes) = Pad.of(node), shape(node.inputs[0])
+    require(min(pad.begin + pad.end) >= 0 and pad.mode == "constant", "it crops, or copies")
+    is_finite = holds(pad.x) is Holds.FINITE or pad.x.is_graph_input()
+    require(is_finite and math.isfinite(pad.fill), "a weight of 0 may meet an infinity")
+    choice = np.eye(channels + pad.begin[1] + pad.end[1], channels, -pad.begin[1], dtype(pad.x))
+    bias = (1 - choice.sum(axis=1)) * pad.fill
+    x = new.reshape(pad.x, (batch, channels, *[1] * (2 - len(sizes)), *sizes))
+    x = new.reshape(new.conv(x, choice[:, :, None, None], bias), (batch, len(choice), *sizes))
+    rest = [amount for side in (pad.begin, pad.end) for amount in (side[0], 0, *side[2:])]
+    return new.op("Pad", x, rest, pad.fill or None) if any(rest) else x
 
 
 @rule("Transpose", mends=max_transposed_pixels)

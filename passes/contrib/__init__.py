@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ...rewrite.rule import Pass, Stage
-from . import attention, layers, norms, positions
+from . import attention, layers, norms, packed, positions
 
 PASS = Pass(
     "unfuse-onnxruntime",
@@ -23,6 +23,8 @@ PASS = Pass(
         attention.unfuse_attention,
         attention.unfuse_multi_head_attention,
         attention.unfuse_grouped_attention,
+        packed.unpack_matmul,
+        packed.unpack_table,
         positions.unfuse_rotation,
         positions.tabulate_position_bias,
     ],

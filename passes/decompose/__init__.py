@@ -10,7 +10,9 @@ from . import (
     branches,
     convolutions,
     definitions,
+    deformable,
     einsum,
+    filling,
     guarded,
     guards,
     indexing,
@@ -42,10 +44,11 @@ SPLIT_KERNELS = _pass(
 PASSES = (
     _pass(
         "lower-convolutions",
-        "Write 3-D convolutions, unequal dilations and computed groups as plain Convs.",
+        "Write 3-D, deformable, unevenly dilated and computed grouped convolutions as plain ones.",
         convolutions.convolve_by_planes,
         convolutions.drop_one_dilation,
         convolutions.separate_groups,
+        deformable.deform_by_sampling,
     ),
     SPLIT_KERNELS,
     _pass(
@@ -72,7 +75,7 @@ PASSES = (
     ),
     _pass(
         "lower-arithmetic",
-        "Write Sum, Mean, Max, Min, Div, Pow and Einsum in the forms that the target has.",
+        "Write Sum, Mean, Max, Min, Div, Mod, Pow and Einsum in the forms that the target has.",
         arithmetic.sum_as_adds,
         arithmetic.extreme_as_reduction,
         arithmetic.extreme_in_pairs,
@@ -81,6 +84,7 @@ PASSES = (
         arithmetic.cast_exponent,
         arithmetic.power_by_multiplying,
         arithmetic.power_by_scalars,
+        integers.remainder_by_division,
         einsum.expand_einsum,
     ),
     _pass(
@@ -98,6 +102,7 @@ PASSES = (
     _pass(
         "lower-data-movement",
         "Write scatters, gathers, GridSample, Tile, Pad and Resize with Slice, Concat and Gather.",
+        filling.fill_by_concat,
         movement.route_by_constant_indices,
         indexing.gather_slices_flat,
         indexing.gather_elements_flat,
@@ -115,6 +120,7 @@ PASSES = (
         "lower-masks",
         "Write Where, Trilu and the logic behind a mask in ways that stay right for infinities.",
         guards.drop_needless_nan_test,
+        guards.unmask_empty_rows,
         guards.zero_empty_rows,
         masks.drop_uniform_mask,
         masks.select_by_constant_mask,

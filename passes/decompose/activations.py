@@ -24,7 +24,8 @@ def _gated(x: ir.Value, gate: ir.Value, new: Builder) -> ir.Value:
     return new.op("Mul", new.op("Mul", x, new.op("Add", gate, 1.0)), 0.5)
 
 
-def _erf_gelu(x: ir.Value, new: Builder) -> ir.Value:
+def erf_gelu(x: ir.Value, new: Builder) -> ir.Value:
+    """Gelu in the spelling that compilers recognise."""
     return _gated(x, new.op("Erf", new.op("Div", x, math.sqrt(2))), new)
 
 
@@ -33,7 +34,7 @@ def expand_gelu(node: ir.Node, new: Builder) -> Replacement:
     """Write Gelu with Erf or Tanh, as PyTorch does for older opsets."""
     x = operand(node)
     if argument(node, "approximate") != "tanh":
-        return _erf_gelu(x, new)
+        return erf_gelu(x, new)
     cube = new.op("Mul", x, new.op("Mul", x, x))
     inner = new.op("Mul", new.op("Add", x, new.op("Mul", cube, 0.044715)), math.sqrt(2 / math.pi))
     return _gated(x, new.op("Tanh", inner), new)
@@ -46,8 +47,8 @@ def restate_gelu(node: ir.Node, new: Builder) -> Replacement:
     if gelu is None:
         raise Declined("Erf has no exact form in other operators")
     if gelu.gain == 1:
-        return {gelu.output: _erf_gelu(gelu.x, new)}
-    stretched = _erf_gelu(new.op("Mul", gelu.x, gelu.gain), new)
+        return {gelu.output: erf_gelu(gelu.x, new)}
+    stretched = erf_gelu(new.op("Mul", gelu.x, gelu.gain), new)
     return {gelu.output: new.op("Mul", stretched, 1 / gelu.gain)}
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ...irgraph.interval_bounds import Holds
-from ...irgraph.intervals import holds
+from ...irgraph.intervals import holds, interval
 from ...irgraph.query import (
     dtype,
     operand,
@@ -19,6 +19,7 @@ from ...irgraph.query import (
     require,
     scalar,
     shape,
+    sole_reader,
 )
 from ...irgraph.views import reduced_axes, softmax_axes
 from ...rewrite.rule import Builder, Replacement, rule
@@ -51,6 +52,42 @@ def _finds_empty_rows(test: ir.Node, softmax: ir.Node, new: Builder) -> bool:
         new.relies_on(add)
         return holds(other_operand(add, mask)) is Holds.FINITE
     return mask is x
+
+
+def _by_mask_alone(where: ir.Node, softmax: ir.Node, new: Builder) -> Replacement:
+    """Find the empty rows in the mask, which is small and which every layer shares."""
+    add = producer(softmax.inputs[0], "Add")
+    terms = sorted(operands(add), key=holds) if add else []
+    if [*map(holds, terms)] != [Holds.FINITE, Holds.INFINITIES]:
+        return None
+    scores, mask = terms
+    is_over_rows = softmax_axes(softmax) == [rank(softmax.inputs[0]) - 1] and rank(mask) > 0
+    can_choose = all(map(new.target.supports, ("Less", "Where")))
+    if not is_over_rows or not can_choose or interval(mask).high == math.inf:
+        return None
+    new.relies_on(*filter(None, [mask.producer()]))  # It holds no positive infinity.
+    lowest = float(np.finfo(dtype(mask)).min)
+    is_empty = new.op("Less", new.reduce("ReduceMax", mask, [rank(mask) - 1]), lowest)
+    has_any = new.op("Sub", 1.0, new.cast(is_empty, scores.dtype or ir.DataType.FLOAT))
+    opened = new.op("Add", scores, new.op("Where", is_empty, 0.0, mask))
+    weights = new.softmax(opened, softmax_axes(softmax))
+    product = sole_reader(where.outputs[0], "MatMul")
+    if product is None or product.inputs[0] is not where.outputs[0] or rank(product.inputs[1]) < 2:
+        return {where.outputs[0]: new.op("Mul", weights, has_any)}
+    # After the product, so that the compiler still sees attention.
+    return {product.outputs[0]: new.op("Mul", new.like(product, {0: weights})[0], has_any)}
+
+
+@rule("IsNaN", mends=OPERATOR)
+def unmask_empty_rows(node: ir.Node, new: Builder) -> Replacement:
+    """Replace PyTorch's Where(IsNaN(softmax), 0, softmax) by a test for fully masked rows."""
+    softmax, where = producer(node.inputs[0], "Softmax"), sole_reader(node.outputs[0], "Where")
+    if softmax is None or where is None or where.inputs[2] is not softmax.outputs[0]:
+        return None
+    if scalar(where.inputs[1]) == 0 and (found := _by_mask_alone(where, softmax, new)):
+        return found
+    zeroed = zero_empty_rows.propose(where, new)
+    return {where.outputs[0]: zeroed} if isinstance(zeroed, ir.Value) else None
 
 
 @rule("Where")

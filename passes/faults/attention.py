@@ -78,3 +78,17 @@ def straighten_attention(node: ir.Node, new: Builder) -> Replacement:
     result = new.op("MatMul", weights, laid_out(attention.values, bool(attention.side)))
     result = _swapped(result, new) if attention.side else result
     return new.reshape(result, shape(node.outputs[0]))
+
+
+@constraint("MatMul", reads_consumers=True)
+def no_bare_attention_output(node: ir.Node) -> str | None:
+    """Attention with neither a scale nor a mask on its scores is no output of the model."""
+    attention = attention_ending_at(node)
+    is_bare = attention is not None and not attention.adjustments
+    return "it is one" if is_bare and node.outputs[0].is_graph_output() else None
+
+
+@rule("MatMul", mends=no_bare_attention_output)
+def copy_attention_output(node: ir.Node, new: Builder) -> Replacement:
+    """Copy the result of attention, by a LeakyRelu of slope 1, before it leaves the model."""
+    return new.op("LeakyRelu", new.like(node)[0], alpha=1.0)

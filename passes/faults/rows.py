@@ -229,24 +229,33 @@ def average_line_by_pool(node: ir.Node, new: Builder) -> Replacement:
     return new.reshape(new.op("GlobalAveragePool", lines), shape(node.outputs[0]))
 
 
+def _stacks_channels(gate: ir.Value) -> bool:
+    """Whether this map of one channel is a map of several, reshaped."""
+    reshape = producer(gate, *RESHAPES)
+    if reshape is None or not rank(gate) == rank(reshape.inputs[0]) == 4:
+        return False
+    return shape(gate)[1] == 1 and min(shape(reshape.inputs[0])[1:]) > 1
+
+
 def long_gate(product: ir.Node, limit: int) -> int | None:
-    """Which input is a long one-channel map that a layer on the CPU may have made."""
+    """Which input is a long one-channel map that the CPU, or stacking channels, may have made."""
     sizes = shape(product.outputs[0])
     for index, gate in enumerate(operands(product)):
         own = (1,) * (len(sizes) - rank(gate)) + shape(gate)
         # The compiler moves a channels-last Mul back through the Transposes round it.
         is_gate = len(own) > 2 and any(own[axis] < sizes[axis] for axis in (1, -1))
         if is_gate and math.prod(own[1:]) > limit:
+            is_stacked = _stacks_channels(gate)
             while (reshape := producer(gate, *RESHAPES)) is not None:
                 gate = operand(reshape)
-            if gate.producer() is not None and not producer(gate, *_ALWAYS_ON_NPU):
+            if is_stacked or (gate.producer() is not None and not producer(gate, *_ALWAYS_ON_NPU)):
                 return index
     return None
 
 
 @constraint("Mul")
 def max_cpu_gate(node: ir.Node, limit: int) -> str | None:
-    """A map that comes from the CPU, and multiplies every channel, has at most {limit} pixels."""
+    """A map from the CPU or a Reshape that multiplies every channel has at most {limit} pixels."""
     index = long_gate(node, limit)
     return None if index is None else f"it is {list(shape(node.inputs[index]))}"
 
@@ -255,4 +264,7 @@ def max_cpu_gate(node: ir.Node, limit: int) -> str | None:
 def copy_gate(node: ir.Node, new: Builder) -> Replacement:
     """Copy a long gate on the NPU, by a LeakyRelu of slope 1, so that the compiler tiles it."""
     index = long_gate(node, new.target.limit(max_cpu_gate) or 0) or 0
-    return new.like(node, {index: new.op("LeakyRelu", operand(node, index), alpha=1.0)})
+    gate = operand(node, index)
+    if _stacks_channels(gate):  # The compiler would move a LeakyRelu back through the Reshape.
+        return new.like(node, {index: new.conv(gate, np.ones((1, 1, 1, 1), dtype(gate)))})
+    return new.like(node, {index: new.op("LeakyRelu", gate, alpha=1.0)})

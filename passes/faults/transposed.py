@@ -13,7 +13,9 @@ from ...irgraph.query import (
     is_constant,
     operand,
     optional_operand,
+    rank,
     readers,
+    shape,
 )
 from ...irgraph.views import Conv
 from ...rewrite.constraint import constraint
@@ -36,6 +38,33 @@ def state_transposed_padding(node: ir.Node, new: Builder) -> Replacement:
 
 
 @constraint("ConvTranspose", advice="Store the weights in the model.")
+def unpadded_volume(node: ir.Node) -> str | None:
+    """A 3-D ConvTranspose has no output_padding on its last two axes."""
+    extra = argument(node, "output_padding") or []
+    return f"it has {extra}" if len(extra) == 3 and any(extra[1:]) else None
+
+
+@rule("ConvTranspose", mends=unpadded_volume)
+def crop_less_at_the_end(node: ir.Node, new: Builder) -> Replacement:
+    """Take output_padding off the pads at the end, with taps of zeros where those are too small."""
+    conv, weight = Conv.of(node), operand(node, 1)
+    window = conv.window
+    end = np.subtract(window.end, argument(node, "output_padding"))
+    taps = np.maximum(-(end // window.dilations), 0)
+    if taps.any():
+        weight = new.constant(np.pad(constant(weight), [(0, 0), (0, 0), *((0, n) for n in taps)]))
+    return new.like(
+        node,
+        {1: weight},
+        kernel_shape=shape(weight)[2:],
+        pads=[*window.begin, *(end + taps * window.dilations)],
+        auto_pad=None,
+        output_shape=None,
+        output_padding=None,
+    )
+
+
+@constraint("ConvTranspose", advice="Store the weights in the model.")
 def ungrouped_transposed_conv(node: ir.Node) -> str | None:
     """A ConvTranspose is dense, or has one filter for each channel."""
     conv = Conv.of(node)
@@ -43,7 +72,14 @@ def ungrouped_transposed_conv(node: ir.Node) -> str | None:
     return None if is_plain else f"it has {conv.group} groups"
 
 
-@rule("ConvTranspose", mends=ungrouped_transposed_conv)
+@constraint("ConvTranspose", advice="Store the weights in the model.")
+def ungrouped_volume(node: ir.Node) -> str | None:
+    """A 3-D ConvTranspose has no groups."""
+    conv = Conv.of(node)
+    return f"it has {conv.group}" if len(conv.kernel) == 3 and conv.group > 1 else None
+
+
+@rule("ConvTranspose", mends=(ungrouped_transposed_conv, ungrouped_volume))
 def merge_transposed_groups(node: ir.Node, new: Builder) -> Replacement:
     """Write a grouped ConvTranspose as a dense one, with zeros between the groups."""
     conv, weight = Conv.of(node), constant(node.inputs[1])
@@ -74,8 +110,8 @@ def spread_transposed_taps(node: ir.Node, new: Builder) -> Replacement:
 
 @constraint("ConvTranspose")
 def no_transposed_bias(node: ir.Node) -> str | None:
-    """A ConvTranspose leaves its bias to an Add."""
-    return None if optional_operand(node, 2) is None else "it has one"
+    """A 1-D or 2-D ConvTranspose leaves its bias to an Add."""
+    return None if optional_operand(node, 2) is None or rank(node.inputs[1]) > 4 else "it has one"
 
 
 @rule("ConvTranspose", mends=no_transposed_bias)

@@ -13,6 +13,7 @@ from ...irgraph.query import (
     is_op,
     operands,
     rank,
+    readers,
     shape,
     used_outputs,
 )
@@ -30,14 +31,23 @@ def max_reshaped_output(node: ir.Node, limit: int) -> str | None:
     return f"it has {max(counts):,}" if max(counts, default=0) > limit else None
 
 
+def _is_quantised(node: ir.Node) -> bool:
+    """Whether the node only moves integers on their way to a DequantizeLinear."""
+    if not is_op(node, "Concat", "Transpose", *RESHAPES):
+        return is_op(node, "DequantizeLinear")
+    after = readers(node.outputs[0])
+    return bool(after) and all(map(_is_quantised, after))
+
+
 @constraint(
+    reads_consumers=True,
     advice="Export the model with float inputs and outputs: the runtime converts 8-bit pictures"
-    " itself."
+    " itself.",
 )
 def no_short_integers(node: ir.Node) -> str | None:
     """No tensor is uint8, int16 or uint16, unless it is quantised."""
     for value in () if node.op_type in QUANTISERS else (*operands(node), *used_outputs(node)):
-        if value.dtype in _UNKNOWN_TYPES and not is_constant(value):
+        if value.dtype in _UNKNOWN_TYPES and not is_constant(value) and not _is_quantised(node):
             return f"{value.name} is {dtype(value)}"
     return None
 

@@ -7,15 +7,13 @@ import onnx_ir as ir
 
 from ...irgraph.builder import keeps_order
 from ...irgraph.patterns import gelu_around
-from ...irgraph.query import axis_of, constant, is_constant, producer, rank, scalar, shape
+from ...irgraph.pictures import turns_picture
+from ...irgraph.query import axis_of, constant, is_constant, operand, producer, rank, scalar, shape
 from ...irgraph.views import Conv, Pad, Pool, Resize, permutation, reduced_axes, slice_ranges
 from ...rewrite.advice import ON_HOST
 from ...rewrite.constraint import constraint
 
-_NO_ROOT = (
-    "It needs a square root, which this chip has neither on its NPU nor on its CPU. Train with"
-    " BatchNormalization in its place, or run it on the host."
-)
+_NO_ROOT = "Train with BatchNormalization in its place, or run it on the host."
 
 
 @constraint("Erf", advice=ON_HOST, reads_consumers=True)
@@ -113,7 +111,7 @@ def no_reflection(node: ir.Node) -> str | None:
 def max_transposed_pixels(node: ir.Node, limit: int) -> str | None:
     """The NPU moves the channels of a map of at most {limit} pixels."""
     sizes, perm = shape(node.inputs[0]), permutation(node)
-    if len(sizes) != 4 or perm[1] == 1 or sizes[2] * sizes[3] <= limit:
+    if turns_picture(node) or len(sizes) != 4 or perm[1] == 1 or sizes[2] * sizes[3] <= limit:
         return None
     return f"its map is {sizes[2]}x{sizes[3]}"
 
@@ -123,7 +121,7 @@ def no_map_transpose(node: ir.Node) -> str | None:
     """The NPU does not transpose a map."""
     sizes = shape(node.inputs[0])
     # After a Reshape it is usually part of a shuffle or of attention, which the compiler rewrites.
-    if len(sizes) != 4 or producer(node.inputs[0], "Reshape"):
+    if len(sizes) != 4 or producer(node.inputs[0], "Reshape") or turns_picture(node):
         return None
     return None if keeps_order(sizes, permutation(node)) else "it is one"
 
@@ -135,3 +133,12 @@ def npu_exponent(node: ir.Node, *, exponents: tuple[float, ...]) -> str | None:
     if power is None:
         return "its exponent is no constant scalar"
     return None if power in exponents else f"its exponent is {power:g}"
+
+
+@constraint("Gather", advice=ON_HOST)
+def no_wide_indices(node: ir.Node) -> str | None:
+    """The runtime's Gather takes no computed int64 indices."""
+    indices = operand(node, 1)
+    return (
+        "it has them" if indices.dtype is ir.DataType.INT64 and not is_constant(indices) else None
+    )

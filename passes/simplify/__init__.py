@@ -3,7 +3,16 @@
 from __future__ import annotations
 
 from ...rewrite.rule import Pass, Stage
-from . import constants, control_flow, duplicates, layout, noops, precision, sequences
+from . import (
+    computed_slices,
+    constants,
+    control_flow,
+    duplicates,
+    layout,
+    noops,
+    precision,
+    sequences,
+)
 
 NARROW_FLOAT64 = Pass(
     "narrow-float64",
@@ -35,6 +44,7 @@ PASSES = (
             noops.drop_identity,
             noops.drop_neutral_operand,
             noops.drop_empty_parts,
+            noops.drop_empty_splits,
             noops.drop_unused_outputs,
             noops.drop_default_inputs,
             noops.settle_ceil_mode,
@@ -57,6 +67,7 @@ PASSES = (
             layout.merge_transposes,
             layout.merge_slices,
             layout.slice_of_concat,
+            computed_slices.slice_by_gather,
         ],
         Stage.SIMPLIFY,
     ),

@@ -12,6 +12,7 @@ from ...irgraph.kinds import POOLS, RECURRENT, REDUCTIONS, RESHAPES
 from ...irgraph.query import (
     Declined,
     argument,
+    axis_of,
     constant,
     dtype,
     is_constant,
@@ -113,6 +114,21 @@ def drop_empty_parts(node: ir.Node, new: Builder) -> Replacement:
     axis = argument(node, "axis")
     parts = [v for v in operands(node) if (sizes := static_shape(v)) is None or sizes[axis]]
     return new.concat(parts, axis) if 0 < len(parts) < len(node.inputs) else None
+
+
+@rule("Split")
+def drop_empty_splits(node: ir.Node, new: Builder) -> Replacement:
+    """Leave the empty parts out of a Split. A compiler may take all its parts for constants."""
+    if any(static_shape(part) is None for part in node.outputs):
+        return None
+    axis = axis_of(node)
+    full = [part for part in node.outputs if shape(part)[axis]]
+    if len(full) in (0, len(node.outputs)):
+        return None
+    lengths = [shape(part)[axis] for part in full]
+    parts = new.multi("Split", len(full), operand(node), axis=axis, split=lengths)
+    empty = {x: new.constant(np.zeros(shape(x), dtype(x))) for x in node.outputs if x not in full}
+    return empty | dict(zip(full, parts))
 
 
 @rule("MaxPool", "LayerNormalization")

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from ...irgraph.kinds import ARITHMETIC, UNARY
+from ...irgraph.kinds import ARITHMETIC, COMPARISONS, UNARY
+from ...irgraph.pictures import converts_type
 from ...irgraph.query import (
     axis_of,
     constant,
@@ -29,16 +30,16 @@ from ...rewrite.rule import Builder, Replacement, rule
 from ..following import MOST_NODES, Forms, carry, linked
 from .costs import faster
 
-_ELEMENTWISE = UNARY | ARITHMETIC | {"Max", "Min", "Pow"}
+_ELEMENTWISE = UNARY | ARITHMETIC | COMPARISONS | {"Max", "Min", "Not", "Pow", "Where"}
 _TURNED, _PLAIN = "turned", "plain"
 
 
-def _takes_any_order(node: ir.Node, count: int) -> bool:
+def takes_any_order(node: ir.Node, count: int) -> bool:
     """Whether the node could as well work on tensors with their `count` axes in another order."""
     computed = [value for value in operands(node) if not is_constant(value)]
     if any(len(static_shape(value) or ()) != count for value in (*computed, *node.outputs)):
         return False
-    if is_op(node, "Slice", "Split", *UNARY):
+    if is_op(node, "Slice", "Split", *UNARY) or converts_type(node):
         return computed == [operand(node)]
     return bool(computed) and is_op(node, "Concat", *_ELEMENTWISE)
 
@@ -71,7 +72,7 @@ def _nodes_to_turn(region: Sequence[ir.Node], order: Sequence[int]) -> list[ir.N
     return [node for node in region if node not in plain]
 
 
-def _turned(
+def turned(
     node: ir.Node, inputs: dict[int, ir.Value], order: Sequence[int], new: Builder
 ) -> Sequence[ir.Value]:
     """The node on computed inputs that are in `order`."""
@@ -79,7 +80,8 @@ def _turned(
         kept = slice_ranges(node)
         return [new.slice(inputs[0], {at: kept[axis] for at, axis in enumerate(order)})]
     for index, value in enumerate(node.inputs):
-        if is_constant(value) and shape(value) and not is_op(node, "Split"):
+        is_setting = is_op(node, "Split") or converts_type(node)
+        if is_constant(value) and shape(value) and not is_setting:
             data = constant(value).reshape((1,) * (len(order) - rank(value)) + shape(value))
             inputs[index] = new.constant(data.transpose(order))
     if is_op(node, "Concat", "Split"):
@@ -87,12 +89,11 @@ def _turned(
     return new.like(node, inputs)
 
 
-@rule("Transpose")
-def turn_the_region(node: ir.Node, new: Builder) -> Replacement:
-    """Let the nodes between two opposite Transposes work in the order that needs the fewest."""
+def turned_region(node: ir.Node, new: Builder) -> dict[ir.Value, ir.Value] | None:
+    """What stands for the tensors before this Transpose, once their nodes work in its order."""
     order = permutation(node)
     back = np.argsort(order).tolist()
-    around = linked([operand(node)], lambda each: _takes_any_order(each, len(order)), MOST_NODES)
+    around = linked([operand(node)], lambda each: takes_any_order(each, len(order)), MOST_NODES)
     region = sorted(around, key=place_of)
     forms = {
         value: operand(source)
@@ -107,7 +108,7 @@ def turn_the_region(node: ir.Node, new: Builder) -> Replacement:
             return None
         computed = {i: x for i, x in enumerate(each.inputs) if x and not is_constant(x)}
         forms.update({x: new.transpose(x, order) for x in computed.values() if x not in known})
-        return _turned(each, {i: known[x] for i, x in computed.items()}, order, new)
+        return turned(each, {i: known[x] for i, x in computed.items()}, order, new)
 
     results: dict[ir.Value, ir.Value] = {}
     for old in (x for each in carry(forms, step, turning, most=len(turning)) for x in each.outputs):
@@ -116,4 +117,11 @@ def turn_the_region(node: ir.Node, new: Builder) -> Replacement:
         inside = sum(x.inputs.count(old) for x in readers(old) if x in (*turning, *exits))
         if use_count(old) > inside:
             results[old] = new.transpose(forms[old], back)
-    return faster(results, new)
+    return results
+
+
+@rule("Transpose")
+def turn_the_region(node: ir.Node, new: Builder) -> Replacement:
+    """Let the nodes between two opposite Transposes work in the order that needs the fewest."""
+    results = turned_region(node, new)
+    return None if results is None else faster(results, new)

@@ -8,7 +8,8 @@ import numpy as np
 import onnx_ir as ir
 
 from ...irgraph.edit import Splicer
-from ...irgraph.query import operand, optional_operand
+from ...irgraph.query import Declined, operand, optional_operand
+from ...passes.contrib.packed import as_matmul
 from .constants import Constants
 from .scales import cannot
 
@@ -32,6 +33,11 @@ def expand(model: ir.Model, new: Splicer) -> None:
             continue
         if node.op_type == "DynamicQuantizeLinear":
             _dynamic(node, new, constants)
+        elif node.op_type == "MatMulNBits":
+            try:
+                new.replace(node.outputs[0], as_matmul(node, new))
+            except Declined as reason:
+                raise cannot(node, str(reason)) from None
         elif node.op_type.startswith("QLinear") or node.op_type == "QGemm":
             new.replace(node.outputs[0], _Expansion(node, new, constants).result())
         elif node.domain and node.op_type.startswith(("DynamicQuant", "MatMulInteger", "QAtt")):

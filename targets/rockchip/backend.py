@@ -65,7 +65,7 @@ def statistics(staged: Staged) -> dict[str, object]:
     """The `mean_values` and `std_values` of `rknn.config`: a list of channels for each input."""
     if not staged.runtime_normalizes:
         return {"mean": None, "std": None}
-    pairs = [(staged.by_input[port.name], (port.shape or ())[1]) for port in staged.inputs]
+    pairs = [(staged.by_input[port.name], port.staged_shape[1]) for port in staged.inputs]
     return {
         "mean": [np.broadcast_to(by.mean.ravel(), channels).tolist() for by, channels in pairs],
         "std": [np.broadcast_to(by.std.ravel(), channels).tolist() for by, channels in pairs],

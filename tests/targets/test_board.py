@@ -64,7 +64,7 @@ def quantised():
     ("chip", "precision", "source"),
     [
         ("rk3588", "int8", "float"),
-        ("rk3588", "int16", "float"),
+        ("rv1106", "int16", "float"),
         ("rk3588", "int8", "pairs"),
         ("bm1684x", "int8", "float"),
     ],
@@ -77,7 +77,7 @@ def test_the_simulators_outputs_lie_on_the_stated_grid(compiler_for, chip, preci
     build = compiler_for(chip).build(proto, request=request)
 
     (given,), (result,) = build.interface.inputs, build.interface.outputs
-    assert given.shape == ((1, 12, 12, 3) if chip == "rk3588" else (1, 3, 12, 12))
+    assert given.shape == ((1, 12, 12, 3) if chip != "bm1684x" else (1, 3, 12, 12))
     assert (given.stored.dtype[-1], result.stored.dtype) == (precision[-1], precision)
     highest = np.iinfo(given.stored.dtype).max - given.stored.zero_point
     assert 0.99 < highest * given.stored.scale / feeds[0]["x"].max() < 2

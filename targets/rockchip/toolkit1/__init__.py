@@ -9,6 +9,7 @@ from ....codegen.backend import CRuntime
 from ....codegen.folder import write_dataset
 from ....codegen.interface import describe_interface
 from ....codegen.staging import Staged
+from ....errors import InputError
 from ....irgraph.query import operands
 from ....report.compilation import Interface, Stored
 from ....rewrite.target import Target
@@ -36,6 +37,11 @@ class Toolkit1(Rockchip):
         if request.ranges and request.precision != "int8":
             staged.notes.append("The trained ranges are not applied, since the build is not INT8.")
         layers = _layers(staged) if request.ranges and request.precision == "int8" else {}
+        if layers and "rknn_batch_size" in request.vendor_options:
+            raise InputError(
+                "RKNN-Toolkit 1.x takes rknn_batch_size only when it chooses the scales itself."
+                " Add --calibration vendor, or set the batch with --input-shape."
+            )
         is_quantised = any("QLinear" in node.op_type for node in staged.model.graph)
         if is_quantised:
             staged.notes.append(

@@ -76,6 +76,8 @@ def apply_ranges(profile: Any, layers: Dict[str, Any]) -> None:
     """An entry is called "@<layer>:<port>", and a layer "<operator>_<node>_<number>"."""
     known = {name: name for name in layers}
     known.update({"{}_{}".format(x.get("operator"), name): name for name, x in layers.items()})
+    # Step 1 suggests layers for INT16. Beside our floats that would be three types, of two allowed.
+    profile["customized_quantize_layers"] = {}
     entries, scales, biases = profile["quantize_parameters"], {}, []
     for key, entry in entries.items():
         layer, _, port = key[1:].rpartition(":")

@@ -68,7 +68,7 @@ class Toolkit2(Rockchip):
         return read_layer_table(log, origins)
 
     def read_interface(self, log: str, artifact: Path, staged: Staged) -> Interface | None:
-        shapes = [port.shape or () for port in (*staged.inputs, *staged.outputs)]
+        shapes = [port.staged_shape for port in (*staged.inputs, *staged.outputs)]
         found = read_artifact(artifact.read_bytes(), shapes)
         return found and describe_interface(staged, *found, channels_last=True)
 

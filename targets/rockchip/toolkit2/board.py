@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from ....irgraph.kinds import operators
+from ....passes.board.npu_forms import aligned_channel_pad
 from ....passes.board.reported import (
     linear_resize_is_last,
     no_fused_lstm,
@@ -25,6 +26,7 @@ from ....passes.limits.placement import (
     no_map_transpose,
     no_reflection,
     no_scalar_maximum,
+    no_wide_indices,
     npu_exponent,
     padding_counts,
     unstrided_slice,
@@ -37,29 +39,29 @@ _LACKING = "documented: Operator List 2.3.2, 4.1, gives this runtime no such lay
 _TRACKER = "reported: github.com/airockchip/rknn-toolkit2/issues/"
 
 # Operator List 2.3.2, 4.1, in the spelling of the compiler's table. The runtime refuses any other
-# with "unsupport cpu ... op", as its tracker shows for Transpose (145), exNorm (359) and Min (482).
+# with "unsupport cpu ... op", as its tracker shows for Transpose (145) and Min (482).
+# Release 2.3.2 also runs exNorm (measured), which older ones refuse.
 SMALL_RUNTIME = operators("""
     Concat DataConvert Div Exp Gather ReduceL2 ReduceMax Reshape ScatterND Softmax exDataConvert
-    exLayerNorm exSoftmax13
+    exLayerNorm exNorm exSoftmax13
 """)
 
 # Each constraint, and the layer that the CPU gets for a node that breaks it.
 _Placed = tuple[Constraint, str]
 _EVERY_CHIP: tuple[_Placed, ...] = (
-    (computed_dividend, "Div"),
     (no_scalar_maximum, "Max"),
     (padding_counts, "AveragePool"),
     (unstrided_slice, "Slice"),
 )
 _RESIZE = (whole_linear_resize, "Resize")
 _FLOAT_POWERS = (npu_exponent.given(exponents=(2, 3, 0.5, -0.5)), "Pow")
-_LARGE = (*_EVERY_CHIP, _FLOAT_POWERS, (no_lone_erf, "Erf"))
+_DIVIDEND = (computed_dividend, "Div")
+_LARGE = (*_EVERY_CHIP, _DIVIDEND, _FLOAT_POWERS, (no_lone_erf, "Erf"))
 _SMALL = (
     *_EVERY_CHIP,
     _RESIZE,
     (erf_only_in_gelu, "Erf"),
     (channel_gather, "Gather"),
-    (no_computed_statistics, "exNorm"),
 )
 _STRIDES = (doubling_strides, "exConvTransposePad")
 _INTEGER_DIV = (constant_divisor, "Div")
@@ -76,7 +78,7 @@ _PLACED: dict[str, tuple[_Placed, ...]] = {
         (no_reflection, "Pad"),
         (channel_softmax, "exSoftmax13"),
     ),
-    "rk2118": (*_SMALL, _FLOAT_POWERS),
+    "rk2118": (*_SMALL, _DIVIDEND, _FLOAT_POWERS, (no_computed_statistics, "exNorm")),
 }
 _PLACED["rv1126b"] = _PLACED["rk3576"]
 
@@ -90,6 +92,7 @@ def placement_limits(family: str, cpu_layers: frozenset[str] | None) -> Iterable
         return constraint.at(value, source=f"{_TABLE}; {_LACKING}")
 
     yield from (limit(*placed) for placed in _PLACED[family])
+    yield limit(aligned_channel_pad, "Pad", 8 if family == "rk3566" else 16)
     if family == "rv1106":
         yield limit(max_transposed_pixels, "Transpose", 8192)
 
@@ -102,7 +105,19 @@ _ON_ANY_BOARD = _reported(
     no_relu_on_broadcast,
     "reported: github.com/airockchip/rknn-toolkit2/issues, at second hand and for no named chip",
 )
+_RUN_FAILS = "measured: librknnmrt 2.3.2 loads the file, and rknn_run then fails"
+_ON_SMALL_BOARDS = (
+    _reported(
+        no_computed_statistics,
+        "it runs on the CPU, and needs librknnmrt 2.3.2 or later: measured with that; older ones"
+        f" are {_TRACKER}359 and 561",
+    ),
+    no_wide_indices.at(source=_RUN_FAILS),
+    computed_dividend.at(source=_RUN_FAILS),
+)
 _ON_ONE_BOARD = {
+    "rv1106": _ON_SMALL_BOARDS,
+    "rv1106b": _ON_SMALL_BOARDS,
     "rk3576": (_reported(no_fused_lstm, f"{_TRACKER}427"),),
     "rv1126b": (
         _reported(linear_resize_is_last, f"{_TRACKER}579"),
@@ -112,5 +127,5 @@ _ON_ONE_BOARD = {
 
 
 def reported_limits(family: str) -> tuple[Limit, ...]:
-    """A warning for each pattern that has gone wrong on such a board."""
+    """A row for each pattern that has gone wrong on such a board."""
     return (_ON_ANY_BOARD, *_ON_ONE_BOARD.get(family, ()))

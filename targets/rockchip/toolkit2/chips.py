@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from ....irgraph.kinds import operators
 from ....passes.decompose import SPLIT_KERNELS
-from ....passes.faults.attention import plain_attention
+from ....passes.faults.attention import no_bare_attention_output, plain_attention
 from ....passes.faults.pieces import max_one_channel_batch
 from ....passes.faults.uncured import no_short_integers
 from ....passes.limits.common import COMMON_LIMITS
@@ -34,13 +34,13 @@ _CPU_OPERATORS = operators("""
     ReverseSequence RoiAlign Round ScatterND Sign Sin SpaceToDepth Tile TopK
 """)
 # The oldest core fuses no attention, and does not run a batch as channels.
-_SPARED = (plain_attention, max_one_channel_batch)
+_SPARED = (plain_attention, no_bare_attention_output, max_one_channel_batch)
 
 _BASE = Target(
     name="rknn2",
     description="Rockchip, RKNN-Toolkit2",
     toolchain="rknn2",
-    precisions=("fp16", "int8", "int16"),
+    precisions=("fp16", "int8"),  # Its API Reference gives INT16 to RV1103 and RV1106 alone.
     min_opset=12,
     max_opset=17,
     operators=_NPU_OPERATORS,

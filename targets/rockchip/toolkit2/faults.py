@@ -12,8 +12,9 @@ from ....passes.decompose.pools import (
     planar_max_pool,
 )
 from ....passes.faults.arithmetic import no_channel_sum_in_sub
-from ....passes.faults.attention import plain_attention
+from ....passes.faults.attention import no_bare_attention_output, plain_attention
 from ....passes.faults.cuts import max_cut_width, max_flattened_gather
+from ....passes.faults.gathers import no_parallel_gathers
 from ....passes.faults.layer_norm import plain_layer_norm
 from ....passes.faults.layers import (
     batch_reduced_alone,
@@ -23,6 +24,7 @@ from ....passes.faults.layers import (
     unshared_silu_gate,
 )
 from ....passes.faults.layouts import four_axis_split, window_partition_in_place
+from ....passes.faults.mixed import own_dequantizer
 from ....passes.faults.norms import norm_gain_fits
 from ....passes.faults.operands import int32_from_integers, stored_factors
 from ....passes.faults.pieces import max_broadcast_channels, max_one_channel_batch, max_untiled_axis
@@ -33,6 +35,7 @@ from ....passes.faults.products import (
     no_seeming_selection,
     no_twin_products,
 )
+from ....passes.faults.ranks import few_axes_with_constant, flat_windows, max_unsqueezed_slices
 from ....passes.faults.recurrent import gru_history_is_read, no_skipped_recurrent_inputs
 from ....passes.faults.rows import (
     max_aligned_norm_map,
@@ -42,7 +45,11 @@ from ....passes.faults.rows import (
     max_rectifier_width,
     max_softmax_width,
 )
-from ....passes.faults.transposed import explicit_transposed_padding
+from ....passes.faults.transposed import (
+    explicit_transposed_padding,
+    ungrouped_volume,
+    unpadded_volume,
+)
 from ....passes.faults.uncured import max_reshaped_output
 from ....passes.faults.windows import (
     few_blank_rows,
@@ -168,6 +175,41 @@ FAULTS = (
         shows="`operands could not be broadcast together` in `exNorm_infer`; `KeyError` in"
         " `unsqueeze_to_4d_conv`; `ValueError` in `swap_reshape_norm`",
     ),
+    TOOLKIT2.fault(
+        no_parallel_gathers,
+        shows="a wrong result from `remove_parallel_gather`",
+        seen_in="bilinear sampling, as in stereo networks",
+    ),
+    TOOLKIT2.fault(
+        few_axes_with_constant,
+        shows="`'IRGraph' object has no attribute 'node_use_target_const'` in `squeeze_nd_mul` or"
+        " `squeeze_nd_add`; `Aborted` in `OpEmit`",
+        seen_in="RT-DETR's deformable attention",
+    ),
+    TOOLKIT2.fault(
+        flat_windows,
+        shows="`ValueError: inputs or 'outputs' must be set!` in"
+        " `convert_rs_add_rs_to_rs_gather_elements`, or a build that never ends",
+        seen_in="SAM 2",
+    ),
+    TOOLKIT2.fault(
+        unpadded_volume,
+        shows="`Non-zero status code returned while running Reshape node`",
+        seen_in="a stereo network's hourglass",
+    ),
+    TOOLKIT2.fault(
+        no_bare_attention_output,
+        shows="`IndexError` in `fuse_exmatmul_add_mul_exsoftmax13_exmatmul_to_sdpa`",
+        seen_in="grouped-query attention",
+    ),
+    TOOLKIT2.fault(
+        max_unsqueezed_slices,
+        5,
+        shows="`IndexError: list index out of range` in `fuse_focus_slice2`",
+        seen_in="a stereo network's cost volume",
+    ),
+    TOOLKIT2.fault(ungrouped_volume, shows="`vector::_M_range_check`"),
+    TOOLKIT2.fault(own_dequantizer, shows="`Invalid w_par['dtype'] = float16` in `cal_bias`"),
 )
 RK3588_FAULTS = (
     TOOLKIT2.fault(

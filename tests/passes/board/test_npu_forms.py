@@ -139,12 +139,26 @@ def test_other_rules_forms_are_borrowed(sizes, power):
         )
 
 
-@pytest.mark.parametrize("body", ["y = Sqrt(x)", "y = LayerNormalization(x, gain)", "y = Erf(x)"])
+@pytest.mark.parametrize("body", ["y = Sqrt(x)", "y = Div(gain, x)", "y = Erf(x)"])
 @pytest.mark.parametrize("chip", ["rv1103", "rv1106b"])
 def test_what_has_no_npu_form_is_refused(body, chip):
     report = npuopt.optimize(model("float[1,2,4,4] x", body, 17, gain=(4,)), chip).report
 
     assert report.exit_code == 1 and "host" in report.blockers[0].advice
+
+
+def test_a_small_chip_warns_that_layer_norm_needs_a_recent_runtime():
+    norm = model("float[1,2,4,4] x", "y = LayerNormalization(x, gain)", 17, gain=(4,))
+
+    report = npuopt.optimize(norm, "rv1106").report
+
+    assert report.exit_code == 0 and "librknnmrt 2.3.2" in report.problems[0].reason
+
+
+def test_a_small_chip_refuses_token_ids():
+    lookup = model("int64[1,4] x", "y = Gather(table, x)", 17, table=(5000, 8))
+
+    assert "no_wide_indices" in {each.constraint for each in npuopt.check(lookup, "rv1106")}
 
 
 def long_steps(setting, step, channels, taps):

@@ -4,7 +4,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from legalizing import count, leaves, mends, one
 
-from npuopt.passes.decompose.guards import drop_needless_nan_test, zero_empty_rows
+from npuopt.passes.decompose.guards import (
+    drop_needless_nan_test,
+    unmask_empty_rows,
+    zero_empty_rows,
+)
 from npuopt.passes.speed.pools import maximum_to_pool
 from npuopt.testing import ModelBuilder, builders
 
@@ -35,7 +39,9 @@ def test_a_finite_mask_needs_no_guard(net, fill, chip):
     builders([13, 20]), st.sampled_from(["IsNaN", "Equal"]), st.sampled_from(["rk1808", "bm1684"])
 )
 def test_rows_that_are_all_masked_give_zeros(net, test, chip):
-    mends(zero_empty_rows, attention(net, -np.inf, test), chip)
+    rule = unmask_empty_rows if test == "IsNaN" else zero_empty_rows
+
+    mends(rule, attention(net, -np.inf, test), chip)
 
 
 @pytest.mark.parametrize(("fill", "masks"), [(-np.inf, 1), (LOWEST, 2)])

@@ -42,8 +42,8 @@ def test_every_fault_has_a_model_and_names_its_release(chip):
 
 def test_pad_amounts_are_saved_as_a_list():
     net = ModelBuilder()
-    model = net.finish(net.op("Pad", net.input((2, 3)), [0, 1, 0, 2]))
+    model = net.finish(net.op("Pad", net.input((2, 3)), [1, 0, 2, 0]))
 
     (amounts,) = npuopt.optimize(model, "rk3588").model.graph.initializer
 
-    assert (list(amounts.int64_data), amounts.raw_data) == ([0, 1, 0, 2], b"")
+    assert (list(amounts.int64_data), amounts.raw_data) == ([1, 0, 2, 0], b"")

@@ -69,7 +69,9 @@ HYBRID = """
         keys = ["x_5:out0", "Relu_stem/Relu_3:out0", "Conv_head/Conv_2:out0"]
         keys += ["Conv_stem/Conv_4:" + port for port in ("out0", "weight", "bias")]
         with open("test.quantization.cfg", "w") as file:
-            print("customized_quantize_layers: {}", "quantize_parameters:", sep="\\n", file=file)
+            print("customized_quantize_layers:", file=file)
+            print("    Conv_stem/Conv_4: dynamic_fixed_point-i16", file=file)
+            print("quantize_parameters:", file=file)
             for key in [*keys, "attach_Conv_head/Conv/out0_0:out0"]:
                 print("    '@" + key + "': {scale: [0.5], zero_point: [0]}", file=file)
         return note("hybrid_quantization_step1")
@@ -230,6 +232,14 @@ def test_ranges_go_into_the_profile_between_the_two_hybrid_steps(tmp_path):
     assert entries["@x_5:out0"]["zero_point"] == [50] and scales["@x_5:out0"] == 0.02
     assert scales["@Relu_stem/Relu_3:out0"] == 0.02
     assert (scales["@Conv_stem/Conv_4:weight"], scales["@Conv_stem/Conv_4:bias"]) == (0.5, 0.01)
+
+
+def test_a_batch_size_is_refused_where_the_second_step_would_get_it(tmp_path):
+    batch = {"rknn_batch_size": 2}
+    request = Request("int8", pictures(1), ranges={"x": (-1, 4)}, vendor_options=batch)
+
+    with pytest.raises(InputError, match="--calibration vendor"):
+        write_build_folder(small_net()[0], tmp_path / "b", get_target("rk1808"), BACKEND, request)
 
 
 def test_a_build_folder_replaces_only_another(tmp_path):
