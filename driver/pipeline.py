@@ -11,7 +11,6 @@ from pathlib import Path
 
 import onnx
 
-from ..codegen.request import WEIGHTS_ONLY
 from ..errors import InputError
 from ..files import publish, require_writable, staging
 from ..frontend.source import ModelLike
@@ -30,15 +29,13 @@ from .rows import taking
 from .settings import Settings, resolve
 from .steps.accuracy import measure_accuracy
 from .steps.bundling import write_bundle
-from .steps.compiling import Compiled, compile_parts
 from .steps.drift import measure_drift
 from .steps.fitting import fit, prepare
 from .steps.fp16 import fit_into_fp16, judge_fp16
+from .steps.parting import quantize_and_compile
 from .steps.publishing import Drafts, drafts_for, publish_drafts, remove_stale_parts
-from .steps.quantizing import Scaled, quantize_parts
 from .steps.saving import save_and_compare, save_parts
 from .steps.shipped_answers import shipped_decoders
-from .steps.shortening import shorten_weights
 from .steps.tuning import tune
 from .verdict import judge
 from .yardstick import yardstick
@@ -152,11 +149,8 @@ def _make(job: Job, asked: Settings, drafts: Drafts) -> _Made:
     is_changed = fitted.report.legal and (asked.quantizes or asked.build)
     stick = yardstick(job, fitted, asked) if is_changed else None
     decoders = shipped_decoders(job, stick.tasks, asked) if stick else []
-    scaled = quantize_parts(job, fitted, stick, asked) if asked.quantizes else Scaled()
-    if asked.precision in WEIGHTS_ONLY:
-        scaled = shorten_weights(job, fitted, stick, asked)
+    scaled, compiled = quantize_and_compile(job, fitted, stick, asked)
     accuracy = measure_accuracy(job, fitted, scaled, asked)
-    compiled = compile_parts(job, fitted, stick, scaled, asked) if asked.build else Compiled()
     state = measure_drift(job, fitted, stick, accuracy, asked)
     fitted = replace(fitted, report=replace(fitted.report, state=state))
     report = judge(judge_fp16(job, fitted, stick, scaled), scaled, accuracy, compiled)

@@ -90,6 +90,11 @@ def has_parted(checks: Sequence[OutputCheck]) -> bool:
     )
 
 
+def are_apart(gap: float, noise: float) -> bool:
+    """Whether a tensor's gap to the Q/DQ model is more than that model's own `noise` explains."""
+    return gap > _DOUBTFUL * (noise + _LEAST_NOISE)
+
+
 def with_least_cosine(
     checks: Sequence[OutputCheck], build: Build, floats: Sequence[Mapping[str, Array]], least: float
 ) -> list[OutputCheck]:

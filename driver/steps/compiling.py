@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -22,6 +22,8 @@ _MEASURED = (
     16,
     64,
 )  # Samples for the simulator's own answers. The second, if the first settle nothing.
+# Sees a build that parts from its Q/DQ model, and says whether it will be made anew.
+Rerouting = Callable[[PartBuild], bool]
 
 
 @dataclass(frozen=True)
@@ -44,14 +46,19 @@ class Compiled:
 
 
 def compile_parts(
-    job: Job, fitted: Fitted, stick: Yardstick | None, scaled: Scaled, asked: Settings
+    job: Job,
+    fitted: Fitted,
+    stick: Yardstick | None,
+    scaled: Scaled,
+    asked: Settings,
+    reroutes: Rerouting | None = None,
 ) -> Compiled:
     """Compile, simulate and judge each of the NPU's parts. A failure is recorded, not raised."""
     if not fitted.report.legal:
         why = f"{fitted.report.target} refuses nodes of it"
         return Compiled(notes=[f"It was not compiled, since {why}."])
     answers = Answers(job, fitted, stick, scaled.stand_ins) if stick else None
-    builds = [_built(job, fitted, asked, part, scaled, answers) for part in fitted.on_npu]
+    builds = [_built(job, fitted, asked, part, scaled, answers, reroutes) for part in fitted.on_npu]
     notes: list[str] = []
     if job.by_input and not any(each.feeds.by_input for each in builds):
         notes.append(
@@ -65,7 +72,13 @@ def compile_parts(
 
 
 def _built(
-    job: Job, fitted: Fitted, asked: Settings, part: Part, scaled: Scaled, answers: Answers | None
+    job: Job,
+    fitted: Fitted,
+    asked: Settings,
+    part: Part,
+    scaled: Scaled,
+    answers: Answers | None,
+    reroutes: Rerouting | None,
 ) -> PartBuild:
     """A few samples show that a simulator follows a model whose answers are known. Where none is
     known or it does not follow, the part is built again, and simulated on enough to measure."""
@@ -79,6 +92,8 @@ def _built(
 
     is_vendors = asked.precision in INTEGERS and made is None
     build = attempt(_MEASURED[0] if is_vendors else 0)
+    if made and build.has_parted and reroutes and reroutes(build):
+        return build
     for count in _MEASURED:
         if count > build.measured and build.is_unsettled:
             build = attempt(count)

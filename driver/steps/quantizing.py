@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -52,6 +52,7 @@ class Quantizing:
     accuracy: Accuracy = field(default_factory=Accuracy)
     notes: list[str] = field(default_factory=list)
     outlook: Outlook = field(default_factory=Outlook)
+    barred: Collection[str] = ()  # The results of layers that the compiler got wrong in integers.
 
 
 @dataclass(frozen=True)
@@ -84,7 +85,9 @@ class Scaled:
         return {**self.made, **self.shortened}
 
 
-def quantize_parts(job: Job, fitted: Fitted, stick: Yardstick | None, asked: Settings) -> Scaled:
+def quantize_parts(
+    job: Job, fitted: Fitted, stick: Yardstick | None, asked: Settings, barred: Collection[str] = ()
+) -> Scaled:
     """Quantise each of the NPU's parts, and write its Q/DQ model and its ranges."""
     options = asked.accuracy
     if not fitted.report.legal:
@@ -95,8 +98,9 @@ def quantize_parts(job: Job, fitted: Fitted, stick: Yardstick | None, asked: Set
     try:
         if stick is None:
             raise CannotRun("onnxruntime runs it on none of the samples")
-        work = Quantizing(options, stick, notes=notes)
-        made = _search(job, fitted, work, table, KeptScales.of(job, fitted, stick, asked))
+        work = Quantizing(options, stick, notes=notes, barred=barred)
+        kept = None if barred else KeptScales.of(job, fitted, stick, asked)
+        made = _search(job, fitted, work, table, kept)
     except CannotRun as error:
         why = f"npuopt cannot quantise this model ({error})"
         if asked.build is None or options.steers:
@@ -181,6 +185,7 @@ def _quantize(job: Job, fitted: Fitted, work: Quantizing, part: Part, table: Tab
         given,
         pictures=_pictures(feeds) if is_free else (),
         raw=by_input.keys(),
+        barred=work.barred,
         progress=job.options.progress,
     )
     with np.errstate(all="ignore"):  # Masks are infinite, and stay in floats.
