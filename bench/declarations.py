@@ -47,7 +47,12 @@ RUNTIMES = [
             "libsophon/tpu-runtime/include/bmruntime_interface.h",
         ],
         ("tpu_", "bm_"),
-        {"bm_net_info_t": runtime._Network, "bm_shape_t": runtime._Shape},
+        {
+            "bm_net_info_t": runtime._Network,
+            "bm_shape_t": runtime._Shape,
+            "bm_tensor_t": runtime._BmTensor,
+            "bm_device_mem_t": runtime._DeviceMemory,
+        },
     ),
     Runtime(
         "sophgo/tpu_mlir/c/cvirt.h",
@@ -115,7 +120,7 @@ def python_claims(each):
         if name != "bm_net_info_t":
             yield f"sizeof({name}) == {ctypes.sizeof(structure)}"
         for member, *_ in structure._fields_:
-            if member not in ("rank", "sizes", "unread"):
+            if member not in ("address", "rank", "sizes", "unread"):
                 yield f"offsetof({name}, {member}) == {getattr(structure, member).offset}"
 
 

@@ -28,6 +28,23 @@ class _Shape(ctypes.Structure):
     _fields_ = (("rank", ctypes.c_int), ("sizes", ctypes.c_int * 8))
 
 
+class _DeviceMemory(ctypes.Structure):
+    _fields_ = (
+        ("address", ctypes.c_ulong),
+        ("unread", ctypes.c_uint * 3),
+        ("size", ctypes.c_uint),
+    )
+
+
+class _BmTensor(ctypes.Structure):
+    _fields_ = (
+        ("dtype", ctypes.c_int),
+        ("shape", _Shape),
+        ("device_mem", _DeviceMemory),
+        ("st_mode", ctypes.c_int),
+    )
+
+
 def _side_fields(side: str) -> list[Any]:
     kinds = {"names": ctypes.c_char_p, "dtypes": ctypes.c_int, "scales": ctypes.c_float}
     lists = [(f"{side}_{name}", ctypes.POINTER(kind)) for name, kind in kinds.items()]
@@ -43,8 +60,8 @@ class _Network(ctypes.Structure):
         *_side_fields("input"),
         *_side_fields("output"),
         ("stage_num", ctypes.c_int),
-        ("stages", ctypes.POINTER(ctypes.POINTER(_Shape))),  # It begins with the input shapes.
-        ("max_input_bytes", ctypes.c_void_p),
+        ("stages", ctypes.POINTER(ctypes.POINTER(_Shape))),  # The first's inputs and outputs.
+        ("max_input_bytes", ctypes.POINTER(ctypes.c_size_t)),
         ("max_output_bytes", ctypes.POINTER(ctypes.c_size_t)),
         ("input_zero_point", ctypes.POINTER(ctypes.c_int)),
         ("output_zero_point", ctypes.POINTER(ctypes.c_int)),
@@ -137,13 +154,22 @@ class _Session:
 
 
 class _BmSession(_Session):
+    """Not through bmrt_launch_data_multi_cores, which reads the outputs before core 1 is done."""
+
     def __init__(self, path: Path, manifest: Any, part: Any) -> None:
         super().__init__(part)
         self._api = api = _library("libbmrt.so")
         self._device, self._runtime = ctypes.c_void_p(), ctypes.c_void_p()
+        self._tensors: dict[str, Any] = {}
+        # A file for several cores takes them all, so a pool cannot give it one.
+        cores, pinned = manifest["cores"] or 1, [] if part["core"] is None else [part["core"]]
+        self._cores = list(range(cores)) if cores > 1 else pinned
+        self._launch = getattr(
+            api, "bmrt_launch_tensor_" + ("multi_cores" if self._cores else "ex")
+        )
         api.bmrt_create.restype = ctypes.c_void_p
         api.bmrt_get_network_info.restype = ctypes.POINTER(_Network)
-        api.bmrt_load_bmodel.restype = api.bmrt_launch_data.restype = ctypes.c_bool
+        api.bmrt_load_bmodel.restype = self._launch.restype = ctypes.c_bool
         number = int(os.environ.get("NPU_DEVICE", 0))
         _require("bm_dev_request", not api.bm_dev_request(ctypes.byref(self._device), number))
         try:
@@ -151,9 +177,9 @@ class _BmSession(_Session):
         except BundleError:
             self.close()
             raise
-        # A file for several cores takes them all, so a pool cannot give it one.
-        cores, pinned = manifest["cores"] or 1, [] if part["core"] is None else [part["core"]]
-        self._cores = list(range(cores)) if cores > 1 else pinned
+
+    def _call(self, name: str, *arguments: Any) -> None:
+        _require(name, not getattr(self._api, name)(self._device, *arguments))
 
     def _load(self, path: Path) -> None:
         api, names = self._api, ctypes.POINTER(ctypes.c_char_p)()
@@ -161,39 +187,54 @@ class _BmSession(_Session):
         _require("bmrt_create", self._runtime)
         _require("bmrt_load_bmodel", api.bmrt_load_bmodel(self._runtime, os.fsencode(str(path))))
         api.bmrt_get_network_names(self._runtime, ctypes.byref(names))
-        self._net = net = api.bmrt_get_network_info(self._runtime, names[0]).contents
-        self._shapes = (_Shape * net.input_num)(*net.stages[0][: net.input_num])
-        for side, buffers in self.buffers.items():
-            for i in range(getattr(net, side + "_num")):
-                name, kind, scale, zero_point = (
-                    getattr(net, f"{side}_{x}")[i]
-                    for x in ("names", "dtypes", "scales", "zero_point")
-                )
-                shape = _stored_tensor(self.part, side, name)["shape"]
-                count = int(np.prod(shape))
-                memory = bytearray(
-                    max(4 * count, net.max_output_bytes[i] if side == "output" else 0)
-                )
-                buffers[name.decode()] = _Buffer(memory, _BM_TYPES[kind], count, scale, zero_point)
-                if side == "input" and net.stage_num > 1:
-                    self._shapes[i] = _Shape(len(shape), tuple(shape))
+        self._net = api.bmrt_get_network_info(self._runtime, names[0]).contents
+        for side in ("input", "output"):
+            self._tensors[side] = (_BmTensor * getattr(self._net, side + "_num"))()
+            for index, tensor in enumerate(self._tensors[side]):
+                self._allocate(side, index, tensor)
+
+    def _allocate(self, side: str, index: int, tensor: Any) -> None:
+        net = self._net
+        name, tensor.dtype, scale, zero_point = (
+            getattr(net, f"{side}_{x}")[index] for x in ("names", "dtypes", "scales", "zero_point")
+        )
+        shape = _stored_tensor(self.part, side, name)["shape"]
+        tensor.shape = net.stages[int(side == "output")][index]
+        if net.stage_num > 1 and shape:
+            tensor.shape = _Shape(len(shape), tuple(shape))
+        count = int(np.prod(shape))
+        buffer = _Buffer(bytearray(4 * count), _BM_TYPES[tensor.dtype], count, scale, zero_point)
+        self.buffers[side][name.decode()] = buffer
+        size = max(buffer.values.nbytes, getattr(net, f"max_{side}_bytes")[index])
+        self._call("bm_malloc_device_byte", ctypes.byref(tensor.device_mem), size)
+
+    def _copies(self, side: str) -> Any:
+        """Each tensor's memory on the device and here, and its bytes."""
+        for tensor, buffer in zip(self._tensors[side], self.buffers[side].values()):
+            yield (
+                tensor.device_mem,
+                ctypes.c_void_p(buffer.values.ctypes.data),
+                buffer.values.nbytes,
+            )
 
     def launch(self) -> None:
-        inputs, outputs = (
-            (ctypes.c_void_p * len(side))(*(x.values.ctypes.data for x in side.values()))
-            for side in (self.buffers["input"], self.buffers["output"])
-        )
-        shapes = (_Shape * len(outputs))()
-        given = [inputs, self._shapes, len(inputs), outputs, shapes, len(outputs), True]
-        call = self._api.bmrt_launch_data
-        if self._cores:
-            call = self._api.bmrt_launch_data_multi_cores
-            call.restype = ctypes.c_bool
-            given += [(ctypes.c_int * len(self._cores))(*self._cores), len(self._cores)]
-        _require(call.__name__, call(self._runtime, self._net.name, *given))
+        for there, here, size in self._copies("input"):
+            self._call("bm_memcpy_s2d_partial", there, here, size)
+        inputs, outputs, cores = self._tensors["input"], self._tensors["output"], self._cores
+        given = [self._runtime, self._net.name, inputs, len(inputs), outputs, len(outputs), 1, 0]
+        given += [(ctypes.c_int * len(cores))(*cores), len(cores)] if cores else []
+        _require(self._launch.__name__, self._launch(*given))
+        for core in cores:
+            self._call("bm_thread_sync_from_core", core)
+        if not cores:
+            self._call("bm_thread_sync")
+        for there, here, size in self._copies("output"):
+            self._call("bm_memcpy_d2s_partial", here, there, size)
 
     def close(self) -> None:
         with _ONE_AT_A_TIME:
+            for tensor in (x for side in self._tensors.values() for x in side if x.device_mem.size):
+                self._api.bm_free_device(self._device, tensor.device_mem)
             if self._runtime:
                 self._api.bmrt_destroy(self._runtime)
             self._api.bm_dev_free(self._device)

@@ -22,7 +22,7 @@ pytestmark = pytest.mark.vendor
 LETTERS = "红蓝" + "abcdefghijklmnopqrstuvwxyz0123456789"
 
 
-@pytest.fixture(scope="module", params=["bm1684x", "cv181x"])
+@pytest.fixture(scope="module", params=["bm1688", "cv181x"])
 def made(request, installed, tmp_path_factory):
     """A bundle, a frame, and the variables of its device."""
     target, folder = installed(request.param), tmp_path_factory.mktemp("real")
@@ -45,10 +45,12 @@ def made(request, installed, tmp_path_factory):
 def test_c_and_python_find_the_boxes_the_class_and_the_text(made):
     bundle, frame, device = made
 
-    (in_c,) = lines_of(sanitized_runner(bundle), frame, **device)
-    (in_python,) = lines_of(sys.executable, bundle / "run.py", frame, **device)
+    pooled = [frame, frame, "--contexts", 2]  # On bm1688, one on each core.
 
-    assert are_alike(in_c, in_python)
+    in_c, again = lines_of(sanitized_runner(bundle), *pooled, **device)
+    in_python = lines_of(sys.executable, bundle / "run.py", *pooled, **device)
+
+    assert in_c == again and are_alike([in_c, in_c], in_python)
     found = {name: [x for x in in_c if x["output"] == name] for name in ("y", "y1", "y2")}
     boxes = sorted([*x["box"], x["class"]] for x in found["y"])
     squares = [[32, 32, 64, 64, 0], [96, 0, 128, 32, 1], [192, 96, 224, 128, 0]]
