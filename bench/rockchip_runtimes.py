@@ -28,6 +28,8 @@ HARDWARE = {"rk3588": 0x46495245}  # What the driver reports. The other chips do
 MODELS = {
     "picture": """(float[1,3,H,W] x) => (float[1,20,H,W] maps, float[1,20] classes) {
         maps = Conv(x, w) p = GlobalAveragePool(maps) f = Flatten(p) classes = Softmax(f) }""",
+    "nhwc": """(float[1,13,21,3] x) => (float[1,20,13,21] y) {
+        t = Transpose<perm=[0,3,1,2]>(x) y = Conv(t, w) }""",
     "maps": "(float[1,20,5,7] x) => (float[1,20,5,7] y) { y = Conv(x, v) }",
     "exp": "(float[1,20,5,7] x) => (float[1,20,5,7] y) { y = Exp(x) }",
     "tokens": "(int64[1,6] x) => (float[1,6,10] y) { y = Gather(table, x) }",
@@ -39,6 +41,7 @@ CASES = [
     ("rk3588", "picture", f"{PICTURE} --quantize int8 --data picture.npy"),
     ("rk3588", "picture", "--size 1,3,13,21 --size 1,3,32,32 --std 255 --cores 3"),
     ("rk3588", "tokens", ""),
+    ("rk3588", "nhwc", "--std 255 --interpolation opencv"),
     ("rk3566", "maps", ""),
     ("rv1106", "picture", f"{PICTURE} --data picture.npy"),
     ("rv1106", "maps", "--quantize int16 --data maps.npy"),

@@ -105,16 +105,16 @@ def _statistics(tables: _Tables, tensor: Entry, run: int) -> dict[str, Any]:
 
 def _input(tables: _Tables, manifest: Entry, size: Entry, part: Entry, tensor: Entry) -> Entry:
     port, name = _port(tensor), tensor["name"]
+    if part["runtime_normalizes"]:
+        run = math.prod(port["tensor"]["shape"][2:]) if port["is_transposed"] else 1
+        port |= _statistics(tables, tensor, run) | {"runtime_normalizes": 1}
     original = takes_input_itself(size, part, name)
     if original is None:
         return port
     if name in size["test"]["prepared"]:
         port |= {"is_picture": 1, "channel_axis": original["channel_axis"]}
         port["prepared_crc"] = _Code(f"{size['test']['prepared'][name]:#010x}")
-    if part["runtime_normalizes"]:
-        run = math.prod(original["shape"][2:]) if port["is_transposed"] else 1
-        port |= _statistics(tables, tensor, run) | {"runtime_normalizes": 1}
-    elif original["mean"] is not None and not tensor["mean"]:
+    if original["mean"] is not None and not tensor["mean"]:
         axis = int(np.argmax(np.shape(original["mean"]) or [0]))
         port |= _statistics(tables, original, math.prod(original["shape"][axis + 1 :]))
     for pair in manifest["state"]:

@@ -161,7 +161,9 @@ class Model:
                 raise BundleError(f"The cache is full after {pair['most']} steps. Call reset().")
         known = _Known(size["inputs"], raw)
         for part in size["parts"][:parts]:
-            arrays = [(raw if x.get("mean") else known)[x["name"]] for x in part["inputs"]]
+            takes_raw = {x["name"] for x in part["inputs"] if x.get("mean")} & set(raw)
+            names = [tensor["name"] for tensor in part["inputs"]]
+            arrays = [raw[name] if name in takes_raw else known[name] for name in names]
             known.update(zip((x["name"] for x in part["outputs"]), self.run_part(part, arrays)))
             for name, (values, kind) in part.get("constants", {}).items():
                 known[name] = np.array(values, kind)

@@ -47,7 +47,8 @@ def on_onnxruntime(folder: Path, manifest: Any, part: Any) -> Any:
     def as_in_onnx(array: Any, tensor: Any) -> Any:
         if part["runtime_normalizes"]:  # Then every input is NHWC.
             array = (array - np.array(tensor["mean"])) / np.array(tensor["std"])
-        array = array.transpose(0, 3, 1, 2) if tensor["layout"] == "NHWC" else array
+        if tensor["layout"] == "NHWC" or tensor.get("is_turned"):
+            array = array.transpose(0, 3, 1, 2)
         return array.astype(tensor["dtype"])
 
     return lambda arrays: session(list(map(as_in_onnx, arrays, part["inputs"])))

@@ -21,7 +21,7 @@ from ...codegen.request import WEIGHTS_ONLY
 from ...codegen.staging import Port, Staged
 from ...errors import ToolchainError
 from ...frontend.normalization import Array, normalize
-from ...irgraph.query import optional_operand, producer, scalar
+from ...irgraph.query import dtype, optional_operand, producer, scalar
 from ...irgraph.store import save
 from ...report.compilation import Tensor
 from ...report.record import warning
@@ -221,7 +221,13 @@ def _npu_part(made: PartBuild, place: Path) -> Entry:
         "file": file,
         "precision": precision,
         "runtime": interface.runtime,
-        "inputs": described(interface.inputs, staged.inputs),
+        "inputs": [
+            # The vendor's copy of the model may take a picture in another order and type.
+            entry | {"is_turned": port.is_turned, "dtype": dtype(value).name}
+            for entry, port, value in zip(
+                described(interface.inputs, staged.inputs), staged.inputs, staged.model.graph.inputs
+            )
+        ],
         "outputs": [
             x | _as_integers(part, x) for x in described(interface.outputs, staged.outputs)
         ],

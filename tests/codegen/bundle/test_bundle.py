@@ -239,6 +239,42 @@ def test_a_small_chip_gets_a_bundle_that_simulates_with_no_sample_or_path(instal
     assert code == 0 and "is off by 0 times" in said, said
 
 
+NHWC_LAYERS = "t = Transpose<perm=[0,3,1,2]>(a) c = Conv(t, w)"
+NHWC_MODELS = {
+    "float": (f"a = Identity(x) {NHWC_LAYERS} y = Relu(c)", STATISTICS),
+    # As a quantised .tflite is: bytes in, and bytes out.
+    "uint8": (
+        f"""a = DequantizeLinear(x, step, middle) w = DequantizeLinear(q, step, zero) {NHWC_LAYERS}
+        y = QuantizeLinear(c, step, middle)""",
+        {},
+    ),
+}
+
+
+@pytest.mark.vendor
+@pytest.mark.parametrize("kind", NHWC_MODELS)
+def test_an_nhwc_picture_goes_to_the_runtime_as_it_is(installed, photo, tmp_path, kind):
+    (body, statistics), target = NHWC_MODELS[kind], installed("rk3588")
+    weights = {"step": np.float32(1 / 128), "middle": np.uint8(128), "zero": np.int8(0)}
+    weights["q"] = np.int8(40 * normal(8, 3, 1, 1).clip(-3, 3))
+    nhwc = model(
+        f"{kind}[1,6,10,3] x", body, **weights, **{"w": (8, 3, 1, 1)} if statistics else {}
+    )
+    options = {"compile": npuopt.CompileOptions(bundle=tmp_path / "b"), "data": photo.parent}
+    npuopt.optimize(nhwc, target, output=tmp_path / "m.onnx", **options, **statistics)
+    pixels = read_image(photo, (1, 6, 10, 3), 3, Preparation())
+    x = np.float32(pixels - statistics["mean"]) / statistics["std"] if statistics else pixels
+    want = run(nhwc, {"x": x.astype("float32" if statistics else kind)})["y"]
+
+    for on in ("onnxruntime", "simulator"):
+        library = runpy.run_path(str(tmp_path / "b/run.py"))
+        with library["Model"](tmp_path / "b", on, locate(target.toolchain)) as ours:
+            got = ours.run(photo)["y"]
+        assert got.dtype == want.dtype and error(np.float32(got), np.float32(want)) < 0.01
+    (part,) = ours.manifest["sizes"][0]["parts"]
+    assert part["outputs"][0].get("own_zero_point") == (None if statistics else 128)
+
+
 @pytest.mark.vendor
 def test_a_model_of_token_ids_gets_a_bundle(installed, tmp_path):
     body = "rows = Gather(table, ids) y = MatMul(rows, w)"

@@ -11,6 +11,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 from compiler_graphs import pictures, small_net
 from ruamel.yaml import YAML
@@ -250,3 +251,13 @@ def test_a_build_folder_replaces_only_another(tmp_path):
     assert not (tmp_path / "b/calibration").exists()
     with pytest.raises(InputError, match="in the way"):
         write_build_folder(model, tmp_path, target, BACKEND)
+
+
+def test_a_bundle_has_its_c_runtime_and_none_of_the_samples(toolkit, needs_numpy, cli):
+    onnx.save(small_net()[0], "m.onnx")
+    np.save("samples.npy", np.concatenate([sample["x"] for sample in pictures(8)]))
+
+    cli("m.onnx -t rv1126 --data samples.npy --std 255 --quantize int16 --no-simulate --bundle b")
+
+    assert "librknn_api.so" in Path("b/c/constants.c").read_text()
+    assert Path("b/c/rknn_api_1.c").is_file() and not [*Path("b").rglob("*.npy")]
