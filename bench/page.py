@@ -12,6 +12,7 @@ import matplotlib
 from corpus import CHIPS, MODELS, PUBLISHED
 from matplotlib.figure import Figure
 from parts import PEERS, STRICT_CHIP, TOOLS
+from shipped import BATCH, BATCH_CHIP
 
 from npuopt.files import atomic
 
@@ -108,11 +109,14 @@ def _printed_errors(results: Results) -> str:
     return _table(["Printed time is off by: median / worst", *_BUILDS.values()], rows)
 
 
+def _arrow(*microseconds: float | None) -> str:
+    return " → ".join(f"{time / 1000:.3g}" if time else "fails" for time in microseconds)
+
+
 def _cell(found: dict[str, Any], chip: str, precision: str) -> str:
     if chip not in found:
         return ""
-    before, after = (found[chip][side][precision] for side in ("baseline", "npuopt"))
-    text = " → ".join(f"{time / 1000:.3g}" if time else "fails" for time in (before, after))
+    text = _arrow(*(found[chip][side][precision] for side in ("baseline", "npuopt")))
     return text + ("" if found[chip]["as is"][precision] else " †")
 
 
@@ -123,6 +127,28 @@ def _times(results: Results, names: Iterable[str], title: str) -> str:
         if (found := results["speed"].get(name))
     )
     return _table([f"{title}, ms", *_BUILDS.values()], rows)
+
+
+def _shipped(results: Results) -> str:
+    def cell(found: dict[str, Any]) -> str:
+        text = _arrow(found["as is"], found["npuopt"])
+        return text + (f" (exit {found['exit']})" if found["exit"] else "")
+
+    def batches(found: dict[str, Any]) -> str:
+        return _arrow(found["batch 1"], found[f"batch {BATCH}"])
+
+    def gains(records: Iterable[dict[str, Any]], before: str, after: str) -> str:
+        return _middles([x[before] / x[after] for x in records if x[before] and x[after]])
+
+    rows = []
+    for title, is_unseen in (("used in tuning", False), ("unseen", True)):
+        group = {name: x for name, x in results["shipped"].items() if x["unseen"] == is_unseen}
+        for name, x in group.items():
+            rows.append([name, *(cell(x[chip]) for chip in CHIPS), batches(x[BATCH_CHIP])])
+        middles = [gains((x[chip] for x in group.values()), "as is", "npuopt") for chip in CHIPS]
+        batched = gains((x[BATCH_CHIP] for x in group.values()), "batch 1", f"batch {BATCH}")
+        rows.append([f"**{len(group)} {title}: mean / median**", *middles, batched])
+    return _table(["Trained model, ms", *CHIPS, f"{BATCH_CHIP}, batch 1 → {BATCH}"], rows)
 
 
 def _own_costs(results: Results) -> str:
@@ -164,6 +190,9 @@ def write(results: Results, page: Path) -> None:
     chart = page.with_suffix(".svg")
     _draw(results, chart)
     sections = (
+        "## The file that ships",
+        _shipped(results),
+        "## The rewritten graph",
         _speed_ups(results),
         "\n".join(f"- {line}" for line in _findings(results)),
         f"![The predicted speed-up of each model on each chip]({chart.name})",

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import shipped
 from builds import Builds
 from corpus import Model
 from model_files import file_of
@@ -122,6 +123,11 @@ class Bench:
                 "printed before": {key: x.before for key, x in printed.items()},
                 "printed after": {key: x.after for key, x in printed.items()},
             }
+
+    def shipped(self, model: shipped.Trained) -> dict[str, Any]:
+        """For each chip, the time of the vendor's own INT8 build and of npuopt's."""
+        found = {chip: shipped.measure(model, x, self.work) for chip, x in self.builds.items()}
+        return found | {"unseen": model.is_unseen}
 
     def peers(self, model: Model) -> dict[str, Any]:
         """For each chip, the predicted time of each peer's result."""

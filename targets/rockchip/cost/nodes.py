@@ -9,6 +9,7 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from ....irgraph.kinds import ARITHMETIC, POOLS, RECURRENT, REDUCTIONS, RESHAPES
+from ....irgraph.pictures import turns_picture
 from ....irgraph.query import (
     Shape,
     argument,
@@ -138,7 +139,7 @@ class RockchipCost(CostModel):
 
     def _node(self, node: ir.Node, precision: str) -> float:
         width, time = _width(precision), self.rates.microseconds
-        if fusions.is_absorbed(node):
+        if fusions.is_absorbed(node) or turns_picture(node):
             return 0
         if (layer := self._own_layer(node, width)) is not None:
             return time(layer.load) + self._turning(node, width)
