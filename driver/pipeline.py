@@ -29,11 +29,13 @@ from .rows import taking
 from .settings import Settings, resolve
 from .steps.accuracy import measure_accuracy
 from .steps.bundling import write_bundle
+from .steps.compiling import Compiled
 from .steps.drift import measure_drift
 from .steps.fitting import fit, prepare
 from .steps.fp16 import fit_into_fp16, judge_fp16
 from .steps.parting import quantize_and_compile
 from .steps.publishing import Drafts, drafts_for, publish_drafts, remove_stale_parts
+from .steps.quantizing import Scaled
 from .steps.saving import save_and_compare, save_parts
 from .steps.shipped_answers import shipped_decoders
 from .steps.tuning import tune

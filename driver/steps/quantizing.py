@@ -209,7 +209,8 @@ def _quantize(job: Job, fitted: Fitted, work: Quantizing, part: Part, table: Tab
         for trap in spared[-1:]
     ]
     groups = [group for group in bench.groups if group[0] not in bench.pins.bytes]
-    return Quantized.of(model, scheme, table_of(scheme, groups, bench.able), by_input)
+    barred = {layer for layer in scheme.network.layers if layer.name in work.barred}
+    return Quantized.of(model, scheme, table_of(scheme, groups, bench.able | barred), by_input)
 
 
 def _record(work: Quantizing, search: Search) -> None:
