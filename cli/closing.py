@@ -33,6 +33,10 @@ def print_closing(report: Report, reports: Sequence[Path], console: Console) -> 
     say(console, f"  Accuracy: {accuracy_of(report)}")
     if time := report.final_time:
         estimate = f"{milliseconds(time.after)} in {time.precision.upper()}"
+        if report.batch > 1:
+            estimate += (
+                f" ({milliseconds(time.after / report.batch)} for each of {report.batch} samples)"
+            )
         say(console, f"  Time: {estimate}, as an estimate. No board has run it.")
     if advice := deciding.advice or _next_step(report):
         say(console, f"  Next: {advice}")

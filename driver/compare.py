@@ -67,7 +67,7 @@ def compare(options: _Compare) -> Comparison:
         if mismatch := _interface_mismatch(old.graph, new.graph):
             return Comparison("refuted", None, 0.0, mismatch)
         state = find_state(sources[0], old.graph, options)
-        data = read_samples(state, old.graph, options, preparation_of(options))
+        data = read_samples(state, sources[0], old.graph, options, preparation_of(options))
         data, _ = with_state(data, state, sources[0], old.graph, options, scratch)
         real = checked_samples(data.samples, old.graph, options)
         baseline = Baseline.of(original_of(sources[0], old.graph), old.graph, real)

@@ -69,7 +69,7 @@ class Job:
         self.notes = list(self.source.notes)
         self._per_channel = per_channel_scales(self._spare)
         state = find_state(self.source, graph, options)
-        read = partial(read_samples, state, graph, options)
+        read = partial(read_samples, state, self.source, graph, options)
         options, data, taken = with_defaults(options, self.source.usage, graph, read)
         self.options = options
         data, self.state = with_state(data, state, self.source, graph, options, scratch)
@@ -160,6 +160,7 @@ class Job:
             problems,
             unchecked,
             notes,
+            batch=self.options.batch or 1,
         )
         if report.legal and not is_quantised(model.graph):
             report.times = times_of([model.graph], plan.timed_target, rewriter.ledger.first_times)

@@ -57,6 +57,9 @@ class InputOptions(Checked):
         many=True,
         read=_shapes,
     )
+    batch: int | None = option(
+        None, INPUTS, "N", help="take so many samples at once", read=int, within=(1, 1024)
+    )
     input_values: Mapping[str, Any] = option(
         {},
         INPUTS,

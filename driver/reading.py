@@ -12,6 +12,7 @@ import numpy as np
 
 from ..errors import InputError
 from ..frontend.arguments import parse_input_shape
+from ..frontend.batching import with_batch
 from ..frontend.cache import fix_cache
 from ..frontend.images import Preparation
 from ..frontend.interface import FromSamples, GivenShapes
@@ -91,6 +92,10 @@ def open_model(model: ModelLike, options: InputOptions, scratch: Path) -> Source
     source = Source(file, shapes, options.input_values, options.outputs, bounds_of(options), notes)
     source.given = Path(model) if isinstance(model, str | os.PathLike) else None
     source.from_samples = _open_sizes(options)
+    if options.batch and (options.state or options.cache_length):
+        raise InputError("A model with state runs one sequence at a time. Leave --batch out.")
+    if options.batch:
+        return with_batch(source, options.batch)
     if options.cache_length:
         return fix_cache(source, options.cache_length, scratch / "cache.onnx", options.progress)
     return source

@@ -15,6 +15,7 @@ import onnx_ir as ir
 
 from ..errors import InputError
 from ..frontend import state
+from ..frontend.batching import in_batches, resized
 from ..frontend.images import Preparation
 from ..frontend.normalization import Array, InputSpec, Normalization, normalizations, normalize
 from ..frontend.samples import Dataset, LazySamples, Sample, mapped
@@ -82,16 +83,21 @@ def find_state(source: Source, graph: ir.Graph, options: InputOptions) -> State:
 
 
 def read_samples(
-    carried: State, graph: ir.Graph, options: InputOptions, how: Preparation
+    carried: State, source: Source, graph: ir.Graph, options: InputOptions, how: Preparation
 ) -> Dataset:
-    """What `data` holds, which may lack the state."""
+    """What `data` holds, which may lack the state, in batches if --batch asks for them."""
     given = [x for x in input_specs(graph) if not (carried.rolls and x.name in carried.pairs)]
+    axes = source.batch_axes
+    given = [
+        replace(x, shape=resized(x.shape, axes[x.name], 1)) if x.name in axes else x for x in given
+    ]
     media = replace(media_of(options), is_stepwise=carried.rolls, most_steps=carried.most_steps)
     try:
         data = user_data(given, options, how, media)
     except InputError as error:
         hints = () if carried.pairs else carried.notes
         raise InputError(" ".join([str(error), *hints])) from None
+    data = in_batches(data, axes, options.batch) if options.batch else data
     return replace(data, notes=[*carried.notes, *data.notes])
 
 
@@ -122,7 +128,7 @@ def _pairs(
 ) -> tuple[state.Pairs, list[str]]:
     """Those that are asked for and those of a cache, with notes on them or on likely ones."""
     asked, cache = state.given_pairs(options.state), state.cache_pairs(graph)
-    if asked == {} and min(len(graph.inputs), len(graph.outputs)) < 2:
+    if asked == {} and (options.batch or min(len(graph.inputs), len(graph.outputs)) < 2):
         return {}, []
     state.require_names(asked or {}, graph)
     specs, results = {x.name: x for x in input_specs(graph)}, _some_results(graph, original)

@@ -39,12 +39,13 @@ class Source:
     from_samples: interface.FromSamples | None = None
     given: Path | None = None  # The user's file, of which `file` may be a conversion.
     made_from: Collection[Path] = ()  # The user's weight files, if `file` is derived from them.
+    batch_axes: Mapping[str, int] = field(default_factory=dict)  # By input, under --batch.
     # Found while loading.
     usage: Usage | None = None
     notes: list[str] = field(default_factory=list)
     bound: dict[str, Array] = field(default_factory=dict)
     weight_files: set[Path] = field(default_factory=set)
-    _batch_edits: batch.Edits | None = None
+    _batch_edits: batch.Edits | None = field(default=None, init=False)  # Not for other shapes.
 
     def load(self) -> ir.Model:
         """A fresh copy of the model, with the shapes that follow from its inputs' alone."""

@@ -249,6 +249,7 @@ class RunRecord:
     verdict: RunVerdict | None = None  # None until the run has been judged, and in format 1.
     exit_code: int = 1  # What the command line returns for this run.
     state: CarriedState | None = None
+    batch: int = 1  # What --batch asked for. Times are of a whole batch.
 
     @property
     def rewrites(self) -> list[Rewrite]:
