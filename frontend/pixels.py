@@ -5,6 +5,7 @@ A bundle's runner holds a copy, so this is Python 3.6. Its C runner gives the ve
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -33,9 +34,12 @@ class Frame:
             raise ValueError(f"{self.pixels.dtype} {list(shape)} is no frame of {format} bytes.")
         self.size = shape[1], shape[0] * 2 // 3 if self.format == "nv12" else shape[0]
 
-    def colours(self, channels: int) -> Any:
-        """Rows of grey, RGB or RGBA pixels."""
-        pixels = _from_nv12(self.pixels) if self.format == "nv12" else self.pixels
+    def colours(self, channels: int, places: Any = None) -> Any:
+        """Rows of grey, RGB or RGBA pixels. `places` has the rows and the columns, if not all."""
+        if self.format == "nv12":
+            pixels = _from_nv12(self.pixels, *(places or map(np.arange, self.size[::-1])))
+        else:
+            pixels = _picked(self.pixels, places)
         if self.format == "grey":
             pixels = np.broadcast_to(pixels[..., None], (*pixels.shape, 3))
         if self.format == "bgr":
@@ -46,14 +50,17 @@ class Frame:
         return pixels if channels == 3 else np.dstack([pixels, np.full_like(pixels[..., 0], 255)])
 
 
-def _from_nv12(planes: Any) -> Any:
+def _picked(pixels: Any, places: Any) -> Any:
+    return pixels if places is None else pixels[places[0]].take(places[1], axis=1)
+
+
+def _from_nv12(planes: Any, rows: Any, columns: Any) -> Any:
     """In 20 bits, as OpenCV has it."""
-    height = len(planes) * 2 // 3
-    light = (planes[:height].astype(np.int32) - 16).clip(0, None) * 1220542 + (1 << 19)
-    u, v = (planes[height:, first::2].astype(np.int32) - 128 for first in (0, 1))
-    tints = np.dstack([1673527 * v, -852492 * v - 409993 * u, 2116026 * u])
-    pixels = light[..., None] + tints.repeat(2, axis=0).repeat(2, axis=1)
-    return (pixels >> 20).clip(0, 255).astype(np.uint8)
+    y = _picked(planes, (rows, columns)).astype(np.int32)
+    light, pairs = (y - 16).clip(0, None) * 1220542 + (1 << 19), len(planes) * 2 // 3 + rows // 2
+    u, v = (_picked(planes, (pairs, x)).astype(np.int32) - 128 for x in (columns & ~1, columns | 1))
+    tints = 1673527 * v, -852492 * v - 409993 * u, 2116026 * u
+    return np.dstack([((light + tint) >> 20).clip(0, 255).astype(np.uint8) for tint in tints])
 
 
 def _eight_bit(image: Any) -> Any:
@@ -123,23 +130,25 @@ def _opencv_taps(own: int, resized: int, is_row: bool) -> Any:
     return places, np.rint(np.stack([1 - beyond, beyond]) * 2048).astype(np.int32)
 
 
-def _as_opencv(pixels: Any, width: int, height: int) -> Any:
-    """cv2.resize with INTER_LINEAR, to the last bit."""
-    columns, across = _opencv_taps(pixels.shape[1], width, is_row=True)
-    rows, down = _opencv_taps(pixels.shape[0], height, is_row=False)
+def _as_opencv(pick: Any, own: tuple[int, int], width: int, height: int) -> Any:
+    """cv2.resize with INTER_LINEAR, to the last bit. `pick` gives chosen rows and columns."""
+    columns, across = _opencv_taps(own[0], width, is_row=True)
+    rows, down = _opencv_taps(own[1], height, is_row=False)
     if not across[1].any() and not down[1].any():
-        return pixels[rows[0]].take(columns[0], axis=1)
+        return pick((rows[0], columns[0]))
     total = 2
     for places, weights in zip(rows, down):
-        taken = pixels[places]
-        narrowed = sum(taken.take(x, axis=1) * by[:, None] for x, by in zip(columns, across))
+        narrowed = sum(pick((places, x)) * by[:, None] for x, by in zip(columns, across))
         total += (narrowed >> 4) * weights[:, None, None] >> 16
     return total >> 2
 
 
-def _resized(pixels: Any, width: int, height: int, interpolation: str) -> Any:
+def _resized(picture: Any, channels: int, width: int, height: int, interpolation: str) -> Any:
+    if interpolation == "opencv" and isinstance(picture, Frame):  # Convert only what is read.
+        return _as_opencv(partial(picture.colours, channels), picture.size, width, height)
+    pixels = colours_of(picture, channels)
     if interpolation == "opencv":
-        return _as_opencv(pixels, width, height)
+        return _as_opencv(partial(_picked, pixels), picture.size, width, height)
     from PIL import Image
 
     # Band by band, or Pillow would blacken the colour under transparent pixels.
@@ -159,7 +168,7 @@ def pixels_of(picture: Any, shape: tuple[int, ...], axis: int, how: Any) -> Any:
     width, height, left, top = placement(picture.size, wanted, how)
     if width * height > _MOST_PIXELS:
         raise ValueError(f"it is too narrow to crop: it would first grow to {width}x{height}")
-    resized = _resized(colours_of(picture, shape[axis]), width, height, how["interpolation"])
+    resized = _resized(picture, shape[axis], width, height, how["interpolation"])
     seen = resized[max(-top, 0) : wanted[1] - top, max(-left, 0) : wanted[0] - left]
     pixels = np.full((wanted[1], wanted[0], shape[axis]), how["pad_value"], np.uint8)
     pixels[max(top, 0) : top + height, max(left, 0) : left + width] = seen

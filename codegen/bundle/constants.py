@@ -185,6 +185,7 @@ def _part(tables: _Tables, folder: Path, manifest: Entry, size: Entry, part: Ent
     return {
         "file": part["file"],
         "crc": _Code(f"{zlib.crc32((folder / part['file']).read_bytes()):#010x}"),
+        "bytes": (folder / part["file"]).stat().st_size,
         "has_several_sizes": files.count(part["file"]) > 1,
         "inputs": tables.add("npu_port", inputs),
         "input_count": len(inputs),

@@ -75,6 +75,7 @@ typedef struct {
 typedef struct {
     const char *file;
     uint32_t crc;
+    size_t bytes;
     int has_several_sizes;
     const npu_port *inputs, *outputs;
     int input_count, output_count;

@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from ....codegen.bundle.sessions import PACKAGES, RUNTIMES, BundleError
+from ....codegen.bundle.sessions import PACKAGES, RUNTIMES, BundleError, is_intact
 
 _BM_TYPES = "float32 float16 int8 uint8 int16 uint16 int32 uint32 bfloat16".split()
 _CVI_TYPES = "float32 int32 uint32 bfloat16 int16 uint16 int8 uint8".split()
@@ -270,8 +270,8 @@ class _CviSession(_Session):
 
 def on_board(folder: Path, manifest: Any, part: Any) -> Any:
     path = folder / part["file"]
-    if not path.is_file():  # The runtimes would abort.
-        raise BundleError(f"There is no {path}. Copy the whole bundle.")
+    if not is_intact(folder, manifest, part["file"]):  # cviruntime would abort.
+        raise BundleError(f"{path} is missing or damaged. Copy the bundle again.")
     with _ONE_AT_A_TIME:
         return (_BmSession if path.suffix == ".bmodel" else _CviSession)(path, manifest, part)
 

@@ -10,7 +10,15 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from c_runner import STRICT, lines_of, require_program, sanitized_runner, software_device, succeed
+from c_runner import (
+    STRICT,
+    lines_of,
+    refusal,
+    require_program,
+    sanitized_runner,
+    software_device,
+    succeed,
+)
 from square_scenes import BLUE, RED, scene, square_finder, write_scenes
 
 import npuopt
@@ -135,3 +143,6 @@ def test_the_c_self_test_sees_each_kind_of_damage(made, tmp_path):
     ]:
         (line,) = after(pattern, change)
         assert line.startswith(cause)
+    damaged, frame = tmp_path / "0", made[1]
+    assert "Copy the bundle again" in refusal(program, frame, "--bundle", damaged, **device)
+    assert "Copy the bundle again" in refusal(sys.executable, damaged / "run.py", frame, **device)

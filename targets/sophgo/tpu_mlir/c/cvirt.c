@@ -4,6 +4,7 @@
 
 #include <pthread.h>
 #include <stdlib.h>
+#include <sys/stat.h>
 
 #include "runtime.h"
 
@@ -46,6 +47,9 @@ static int add_tensor(npu_context *context, CV_TENSOR *tensor, int is_input)
 static int open_context(npu_context *context)
 {
     session *own;
+    struct stat file; /* The runtime aborts on one that is cut short. */
+    if (stat(context->path, &file) || (size_t)file.st_size < context->part->bytes)
+        return npu_fail("%s is cut short. Copy the bundle again.", context->path);
     if (npu_find_calls(context->library, CALLS) ||
         !(context->own = own = npu_allocate(1, sizeof *own)) ||
         npu_check("CVI_NN_RegisterModel", api.CVI_NN_RegisterModel(context->path, &own->model)) ||
