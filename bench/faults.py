@@ -3,7 +3,7 @@
     python bench/faults.py 0 40 --shrink         seeds 0 to 39; shrink each failure
     python bench/faults.py 0 40 --release DIR    the same with the npuopt that DIR holds
 
-Each seed gives one network and one of four pairs of chip and precision. A stopped run goes on
+Each seed gives one network and one pair of chip and precision. A stopped run goes on
 where it was, and a result whose bytes were built before is not built again.
 """
 
@@ -32,13 +32,17 @@ from npuopt.driver.steps.agreement import judge
 from npuopt.files import atomic
 from npuopt.frontend.source import Source
 from npuopt.irgraph.query import Array, is_constant, readers
+from npuopt.targets import compiler_for
 from npuopt.verify import Runnable
 from npuopt.verify.agreement import DIFFERS, NOISE_MARGIN, NOT_CHECKED, distance
 from npuopt.verify.interpreter import interpret
 
-PAIRS = (("rk3588", "fp16"), ("rk3588", "int8"), ("bm1684", "fp32"), ("bm1684", "int8"))
-# Which pair each of ten seeds in a row gets. A build takes TPU-MLIR several times as long.
-_TURNS = (0, 1, 0, 1, 2, 0, 1, 0, 1, 3)
+PAIRS = (
+    *(("rk3588", "fp16"), ("rk3588", "int8"), ("rv1106", "int8")),
+    *(("bm1684", "fp32"), ("bm1684", "int8"), ("bm1684x", "fp16"), ("bm1684x", "int8")),
+)
+# Which pair each of sixteen seeds in a row gets. A build takes TPU-MLIR several times as long.
+_TURNS = (0, 1, 2, 3, 0, 1, 2, 5, 0, 1, 2, 4, 0, 1, 2, 6)
 _LEAST_INT8_BOUND = 0.1  # Relative L2 error.
 _TELLING_INT8_BOUND = 0.7  # Past this, a wrong result could not be told from a noisy one.
 _VOCABULARY = 1000
@@ -114,16 +118,15 @@ def try_build(compiler: Compiler, request: Request, original: Runnable, rewritte
 def try_own_scales(model: Path, chip: str, seed: int, timeout: float) -> Fate:
     """Build as `--quantize int8 --compile` does by default, and take its word on the simulator."""
     samples = [sample_for(onnx.load(model), seed + offset) for offset in range(2)]
-    is_quick = chip != "bm1684"
-    compiling = npuopt.CompileOptions("int8", timeout=timeout, simulate=is_quick)
+    compiling = npuopt.CompileOptions("int8", timeout=timeout, simulate=chip != "bm1684")
     with tempfile.TemporaryDirectory() as folder:
         output = Path(folder, "out.onnx")
         made = npuopt.optimize(model, chip, output=output, data=samples, compile=compiling)
     if (build := made.report.compilation) is None:
         return Fate("refused")
-    if not build["ok"]:
-        return Fate("wrong" if build["outputs"] else "fails", build["cause"])
-    return Fate("agrees" if build["checked"] else "compiles")
+    if not build.ok:
+        return Fate("wrong" if build.outputs else "fails", str(build.cause))
+    return Fate("agrees" if build.checked else "compiles")
 
 
 def shrink(model: Path, chip: str, request: Request, fate: Fate) -> str:
@@ -145,17 +148,19 @@ def search(options: argparse.Namespace) -> Iterator[tuple[tuple[str, str], Fate]
     work.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:
         rewrite = stack.enter_context(rewriter(options.release))
-        compiler_for = cache(lambda chip: stack.enter_context(compiler_for(chip)))
+        warm = cache(lambda chip: stack.enter_context(compiler_for(chip)))
         for seed in range(options.first, options.stop):
             chip, precision = pair = PAIRS[_TURNS[seed % len(_TURNS)]]
-            if chip not in options.chips or (options.own_scales and precision != "int8"):
+            if chip not in options.chips:
                 continue
             kind, model = network(seed)
+            if options.kinds and kind not in options.kinds:
+                continue
             path = work / f"{seed}{'-release' if options.release else ''}.onnx"
             rewritten = path.with_suffix(f".{chip}.onnx")
             onnx.save(model, path)
             fate = Fate(*rewrite(path, chip, rewritten))
-            if fate.verdict == "legal" and options.own_scales:
+            if fate.verdict == "legal" and options.own_scales and precision == "int8":
                 fate = try_own_scales(path, chip, seed, options.timeout)
             elif fate.verdict == "legal":
                 original, sample = Runnable(Source(model).load, model), sample_for(model, seed)
@@ -169,7 +174,7 @@ def search(options: argparse.Namespace) -> Iterator[tuple[tuple[str, str], Fate]
                 )
                 record = work / f"{seed}-{chip}-{precision}-{digest(rewritten)}.json"
                 if not record.exists():
-                    found = try_build(compiler_for(chip), request, original, rewritten)
+                    found = try_build(warm(chip), request, original, rewritten)
                     with atomic(record) as draft:
                         draft.write_text(json.dumps(asdict(found)))
                 fate = Fate(**json.loads(record.read_text()))
@@ -190,9 +195,10 @@ def main() -> None:
     parser.add_argument("first", type=int, help="the first seed")
     parser.add_argument("stop", type=int, help="one past the last seed")
     parser.add_argument("--chips", nargs="+", default=[chip for chip, _ in PAIRS])
+    parser.add_argument("--kinds", nargs="+", help="only these kinds of network, such as stereo")
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument("--shrink", action="store_true", help="reduce each failure to a few nodes")
-    mode.add_argument("--own-scales", action="store_true", help="only INT8, by npuopt's quantiser")
+    mode.add_argument("--own-scales", action="store_true", help="INT8 by npuopt's quantiser")
     parser.add_argument("--release", type=Path, help="a folder that holds another npuopt")
     parser.add_argument("--timeout", type=float, default=300, help="seconds for each build")
     parser.add_argument("--simulate", type=float, default=30, help="seconds for each simulation")

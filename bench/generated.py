@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 from blocks import Net
 from onnx_ir import DataType, Value
+from recent import RECENT_KINDS
 
 from npuopt.irgraph.query import rank, shape
 
@@ -229,6 +230,7 @@ def many_items(net: Net) -> list[Value]:
 KINDS = (
     *(classifier, classifier, dense_prediction, detector, detector, vision_transformer, text),
     *(waveform, waveform, wide_vector, many_items),
+    *RECENT_KINDS,
 )
 
 
