@@ -70,7 +70,9 @@ def deformable_detector(net: Net) -> list[Value]:
     for level, maps in enumerate((x, net.layer(x, 16, 3, 2))):
         grid = net.transpose(net.op("Gather", grids, np.array(level), axis=3), [0, 2, 1, 3, 4])
         by_head = net.reshape(maps, (heads, 16 // heads, *shape(maps)[2:]))
-        samples.append(net.op("GridSample", by_head, net.reshape(grid, (heads, queries, points, 2))))
+        samples.append(
+            net.op("GridSample", by_head, net.reshape(grid, (heads, queries, points, 2)))
+        )
     mixed = net.reshape(net.reduce("ReduceSum", net.total(samples), [3]), (1, 16, queries))
     return [net.dense(net.transpose(mixed, [0, 2, 1]), 20)]
 
@@ -99,7 +101,9 @@ def decoder(net: Net) -> list[Value]:
         y = net.reshape(net.dense(x, count * size), (1, length, count, size))
         y = net.transpose(y, [0, 2, 1, 3])
         settings = {"rotary_embedding_dim": 2 * angles.shape[-1], "interleaved": is_interleaved}
-        return net.op("RotaryEmbedding", y, np.cos(angles), np.sin(angles), **settings) if turns else y
+        return (
+            net.op("RotaryEmbedding", y, np.cos(angles), np.sin(angles), **settings) if turns else y
+        )
 
     is_interleaved = net.chance()
     parts = headed(heads, True), headed(shared, True), headed(shared, False)

@@ -9,8 +9,18 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from ..irgraph.edit import Splicer
+from ..irgraph.names import origin
 from ..irgraph.pictures import TO_CHANNELS_FIRST, TO_CHANNELS_LAST, converts_type, turns_picture
-from ..irgraph.query import is_op, operand, operands, producer, scalar, shape
+from ..irgraph.query import (
+    is_op,
+    operand,
+    operands,
+    producer,
+    scalar,
+    shape,
+    static_shape,
+    use_count,
+)
 from ..irgraph.shapes import refresh
 
 
@@ -37,6 +47,22 @@ def put_channels_first(picture: ir.Value, new: Splicer) -> bool:
             node.replace_input_with(index, new.op("Transpose", x, perm=TO_CHANNELS_LAST))
     new.editor.remove_all_dead()
     return True
+
+
+def keep_channel_first(output: ir.Value, new: Splicer) -> None:
+    """Give a mask of [N, H, W, 1] as [N, 1, H, W]: the same bytes, and no Transpose on the CPU."""
+    sizes, forms = static_shape(output) or (), [output]
+    while (node := forms[-1].producer()) is not None and converts_type(node):
+        forms.append(operand(node))
+    is_mask = len(sizes) == 4 and sizes[3] == 1 and min(sizes[1:3]) > 1
+    if not is_mask or not is_op(node, "Reshape") or any(use_count(x) > 1 for x in forms):
+        return
+    assert node is not None
+    turned = [sizes[axis] for axis in TO_CHANNELS_FIRST]
+    node.replace_input_with(1, target := new.constant(turned))
+    new.editor.store([target], origin(node))
+    for form in forms:
+        form.shape = None if form.type is None else ir.Shape(turned)
 
 
 def _past_same_rounding(turned: ir.Value, x: ir.Value) -> ir.Value:

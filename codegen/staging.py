@@ -23,7 +23,7 @@ from ..irgraph.inline import constant_of
 from ..irgraph.names import all_values
 from ..irgraph.pictures import TO_CHANNELS_FIRST
 from ..irgraph.query import operand, producer, static_shape, use_count
-from .channels_last import put_channels_first
+from .channels_last import keep_channel_first, put_channels_first
 from .names import Namer, Origins
 from .port_types import take_real_numbers, widen_bfloat16
 from .request import Request
@@ -152,7 +152,9 @@ def stage(model: ir.Model, backend: Toolchain, request: Request, *, calibrates: 
 
 
 def _settle_pictures(staged: Staged, new: Splicer) -> None:
-    """Have the runtime take each picture as a camera gives it."""
+    """Have the runtime take each picture as a camera gives it, and give each mask as it is."""
+    for value in staged.model.graph.outputs:
+        keep_channel_first(value, new)
     for index, (port, value) in enumerate(zip(staged.inputs, staged.model.graph.inputs)):
         staged.inputs[index] = replace(port, is_turned=put_channels_first(value, new))
     if all(len(x.staged_shape) == 4 and x.staged_shape[1] <= 4 for x in staged.inputs):

@@ -254,6 +254,12 @@ def _worst_after(node: ir.Node, given: Sequence[Interval]) -> Holds:
         return max(worst, Holds.INFINITIES)
     if is_op(node, "Sqrt", "Log") and x.low >= 0:
         return worst if is_op(node, "Sqrt") or x.low > 0 else max(worst, Holds.INFINITIES)
+    if is_op(node, "Pow") and scalar(node.inputs[1]) in (2, 3):
+        return worst
+    if is_op(node, "Reciprocal") and x.low > 0:
+        return worst
+    if is_op(node, "Sin", "Cos") and worst is Holds.FINITE:
+        return worst
     if is_op(node, "Div"):
         if norm := normalization_ending_at(node):
             return _known(norm.x).holds

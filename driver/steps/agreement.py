@@ -126,5 +126,7 @@ def coarsest_precision(request: Request, graph: ir.Graph) -> str:
     ):
         return "int8"
     tensors = [*graph.inputs, *graph.initializers.values()]
+    if any(value.dtype is ir.DataType.BFLOAT16 for value in tensors):
+        return "bf16"
     is_half = any(value.dtype is ir.DataType.FLOAT16 for value in tensors)
     return "fp16" if is_half and request.precision == "fp32" else str(request.precision)

@@ -35,6 +35,20 @@ def test_an_nhwc_picture_reaches_the_board_as_it_is(compiler_for, chip, channels
         assert (given.shape, given.stored.dtype) == (x.shape, "int8")
 
 
+def test_an_nhwc_mask_needs_no_transpose_on_the_cpu(compiler_for):
+    net = ModelBuilder()
+    mask = net.op("Sigmoid", net.conv(net.input((1, 3, 128, 96)), net.weight(1, 3, 1, 1)))
+    model, feeds = (
+        net.finish(net.reshape(mask, (1, 128, 96, 1))),
+        [{"x0": net.weight(1, 3, 128, 96)}],
+    )
+
+    build = compiler_for("rv1106").build(model, request=Request("int8", feeds, feeds=feeds))
+
+    assert build.ok and build.interface.outputs[0].shape == (1, 128, 96, 1)
+    assert error(build.outputs[0]["y0"], run(model, feeds[0])["y0"]) < 0.03
+
+
 def test_a_quantised_picture_is_given_as_bytes(compiler_for):
     net, x, grid = ModelBuilder(), frame(3, np.uint8), (np.float32(1 / 128), np.uint8(128))
     picture = net.op(

@@ -62,6 +62,17 @@ def test_near_misses(settings, reason):
     leaves(zero_empty_rows, attention(ModelBuilder(), -np.inf, **settings), reason)
 
 
+def test_scores_behind_a_written_rms_norm_hold_no_nan():
+    net = ModelBuilder(17)
+    x = net.op("MatMul", net.input([4, 8]), net.weight(8, 4))
+    size = net.op("Sqrt", net.op("Add", net.reduce("ReduceMean", net.op("Pow", x, 2.0), [1]), 1e-6))
+    scores = net.op("Mul", net.op("Mul", x, net.op("Reciprocal", size)), net.op("Cos", x))
+    weights = net.op("Softmax", scores, axis=-1)
+    model = net.finish(net.op("Where", net.op("IsNaN", weights), 0.0, weights))
+
+    assert count(mends(drop_needless_nan_test, model, "rk3588"), "Where") == 0
+
+
 def test_a_test_of_the_models_input_is_kept():
     leaves(drop_needless_nan_test, one("IsNaN", (3,)))
 
