@@ -25,6 +25,7 @@ class Integers:
     shift_only: bool = False
     # An Add or a Concat first scales each operand by a multiplier of this many bits, and rounds it.
     multiplier_bits: int | None = None
+    unsigned_needs_relu: bool = False  # Without one, a Conv's uint8 result stops at 127.
     rounds_half_up: bool = False  # Otherwise to the even neighbour.
     largest_pool: int | None = None  # A window of more elements is pooled in floats.
     batched_products: bool = True  # Whether a MatMul of more than two axes has an integer form.

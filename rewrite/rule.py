@@ -82,6 +82,7 @@ class Stage(IntEnum):
     FUSE = 2  # Layers are merged while they are still whole.
     LEGALIZE = 3  # What the target refuses or gets wrong is replaced.
     SPEED = 4  # Legal layers are put in the form that runs best.
+    FINISH = 5  # Workarounds for the layers that the speed passes have made.
 
 
 @dataclass(frozen=True, eq=False)

@@ -29,6 +29,7 @@ _STEPS = {
     Stage.FUSE: "Fusing layers",
     Stage.LEGALIZE: "Making it legal",
     Stage.SPEED: "Making it fast",
+    Stage.FINISH: "Finishing",
 }
 _ROUNDS = 50
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ...rewrite.rule import Pass, Stage, rules_in
-from . import epsilons, npu_forms, overflow, reported, small_tpus, written_norms
+from . import epsilons, npu_forms, overflow, reported, small_tpus, unsigned, written_norms
 
 RESCALE_OVERFLOW = Pass(
     "rescale-overflow",
@@ -36,6 +36,13 @@ PASSES = (
         "Write the patterns that are reported wrong on a board in other layers.",
         rules_in(reported),
         Stage.LEGALIZE,
+    ),
+    Pass(
+        "avoid-saturation",
+        "Keep selecting Convs right in INT8 where a chip stops unsigned results at 127.",
+        rules_in(unsigned),
+        Stage.FINISH,
+        stays=False,
     ),
     RESCALE_OVERFLOW,
     PROTECT_EPSILONS,

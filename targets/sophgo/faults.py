@@ -224,8 +224,8 @@ KNOWN_ERRORS = (
     KnownError(
         "in INT8 on bm1684, no message, and results that stop at half of their range",
         "a Conv, MatMul, Scale or Add with no Relu whose result is never negative, so is uint8",
-        "`build.py` gives it a Relu. In a script of your own, make its least value in the"
-        " calibration table negative",
+        "`build.py` gives it a Relu, and `avoid-saturation` protects selecting Convs. For others"
+        " in a script of your own, make the least value in the calibration table negative",
     ),
     KnownError(
         "`failed to clone tensor w_1, exist`",

@@ -32,6 +32,7 @@ BM1684 = replace(
     per_channel_weights=False,
     bias_bits=16,
     shift_only=True,
+    unsigned_needs_relu=True,
     rounds_half_up=True,
     largest_pool=225,
     batched_products=False,
