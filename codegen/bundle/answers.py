@@ -68,9 +68,9 @@ def _corners(answer: Any) -> list[tuple[float, float]]:
 
 
 def caption(answer: Any) -> str:
-    """Such as "dog 0.93". Empty for a point or an embedding."""
+    """Such as "dog: 0.93". Empty for a point or an embedding."""
     keys = [key for key in ("text", "classes", "name", "class") if key in answer]
-    score = f" {answer['score']:.2f}" if "score" in answer else ""
+    score = f": {answer['score']:.2f}" if "score" in answer else ""
     return f"{answer[keys[0]]}{score}" if keys else ""
 
 

@@ -25,7 +25,7 @@ def test_the_page_has_the_pictures_and_says_so_and_the_json_has_none(cli):
     shown = re.findall(r'<img src="data:image/jpeg;base64,([^"]+)" alt="([^"]*)">', page)
     names = re.findall(r"<code>(\d+\.png)</code>", page)
     assert len(shown) == 2 * len(names) == 8
-    assert all(re.fullmatch(r"([01] \d\.\d\d(, |$)){3}", text) for _, text in shown)
+    assert all(re.fullmatch(r"([01]: \d\.\d\d(, |$)){3}", text) for _, text in shown)
     first = np.asarray(Image.open(io.BytesIO(base64.b64decode(shown[0][0]))), float)
     photo = Image.open(Path("photos", names[0])).resize((480, 240))
     assert np.abs(first[120:360] - photo).mean() < 10
