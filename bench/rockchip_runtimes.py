@@ -47,6 +47,7 @@ CASES = [
     ("rv1106", "maps", "--quantize int16 --data maps.npy"),
     ("rv1106", "exp", "--data maps.npy"),
     ("rv1103b", "picture", f"{PICTURE} --data picture.npy"),
+    ("rv1103b", "nhwc", "--data picture.npy --interpolation opencv"),
 ]
 
 

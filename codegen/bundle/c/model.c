@@ -99,6 +99,7 @@ npu_model *npu_open_on(const char *folder, const npu_options *options, int core,
                                    .path = model->path,
                                    .core = core,
                                    .library = model->bundle->library,
+                                   .chip = model->bundle->chip,
                                    .cores = model->bundle->cores,
                                    .takes_floats = options->floats,
                                    .times_layers = times_layers};

@@ -7,7 +7,7 @@
 /* One loaded copy of a compiled file. */
 typedef struct {
     const npu_part *part;
-    const char *path, *library;
+    const char *path, *library, *chip;
     int core;         /* The one to run on. -1 leaves that to the runtime. */
     int cores;        /* How many share one run. */
     int takes_floats; /* Pictures may hold other values than bytes. */

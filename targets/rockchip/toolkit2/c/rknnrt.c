@@ -96,18 +96,26 @@ static int read_layout(const rk_tensor_attr *form, const npu_port *port, int is_
 }
 
 /* Without pass_through, the runtime applies mean and std, and converts. */
-static void choose_conversion(const npu_context *context, const npu_port *port,
-                              rk_tensor_attr *form)
+static int choose_conversion(const npu_context *context, const npu_port *port, rk_tensor_attr *form)
 {
     const session *own = context->own;
-    int is_picture = port->is_picture && port->runtime_normalizes && form->fmt == RK_TENSOR_NHWC;
-    if (is_picture && !context->takes_floats) {
+    int is_packed = form->fmt == RK_TENSOR_NHWC;
+    /* With no mean and std, the file's are 0 and 1. */
+    int can_convert = port->runtime_normalizes || (own->is_mini && !port->mean);
+    if (port->is_picture && is_packed && can_convert && !context->takes_floats) {
         form->type = RK_TENSOR_UINT8;
         form->pass_through = 0;
-    } else { /* librknnmrt refuses to pass any other type through. */
-        form->pass_through =
-            !own->is_mini || form->type == RK_TENSOR_INT8 || form->type == RK_TENSOR_INT16;
+        return 0;
     }
+    /* librknnmrt refuses to pass any other type through. */
+    form->pass_through =
+        !own->is_mini || form->type == RK_TENSOR_INT8 || form->type == RK_TENSOR_INT16;
+    int is_b_chip = own->is_mini && strchr(context->chip, 'b');
+    if (is_b_chip && is_packed && form->pass_through && strncmp(context->version, "2.3.2", 5) <= 0)
+        return npu_fail("On %s, librknnmrt up to 2.3.2 takes only bytes for '%s', and crashes on"
+                        " anything else. Give it bytes, or try a newer runtime.",
+                        context->chip, port->tensor.name);
+    return 0;
 }
 
 static int bind(npu_context *context, int index, int is_input)
@@ -122,11 +130,13 @@ static int bind(npu_context *context, int index, int is_input)
         what = is_input ? RK_QUERY_CURRENT_NATIVE_INPUT_ATTR : RK_QUERY_CURRENT_NATIVE_OUTPUT_ATTR;
     if (query(own, what, &form, sizeof form))
         return -1;
-    if (is_input)
-        choose_conversion(context, port, &form);
+    int native_type = form.type;
+    if (is_input && choose_conversion(context, port, &form))
+        return -1;
     if (read_type(&form, view) || read_layout(&form, port, is_input, view))
         return npu_mismatch(context, port);
-    view->normalizes = is_input && port->runtime_normalizes && !form.pass_through;
+    view->normalizes =
+        is_input && !form.pass_through && (port->runtime_normalizes || form.type != native_type);
     if (view->normalizes) {
         view->scale = 1;
         view->zero_point = 0;
