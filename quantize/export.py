@@ -25,6 +25,7 @@ from .network import FusedLayer
 from .ranges import Table
 from .scheme import HALF_UP, Scheme
 from .smoothing import takes_gain
+from .tokens import ends_unmasked_attention
 
 # A shift-only compiler takes a weight of exactly 127 steps for one too many, and shifts less.
 _BELOW_127 = 126.9
@@ -319,6 +320,16 @@ class _QdqWriter(_Writer):
     def place(self, layer: FusedLayer, nodes: list[onnx.NodeProto]) -> None:
         scheme = self.scheme
         if layer not in scheme.integer:
+            if ends_unmasked_attention(layer.nodes[-1]):
+                # Between two conversions, RKNN makes such attention half INT8, and then crashes.
+                result, name = (
+                    self.names.fresh(f"{layer.name}.mixed"),
+                    self.names.fresh(f"{layer.name}.keep"),
+                )
+                nodes.append(
+                    helper.make_node("LeakyRelu", [result], nodes[-1].output, name, alpha=1.0)
+                )
+                nodes[-2].output[0] = result
             return super().place(layer, nodes)
         if layer.linear:
             self.weigh_in_integers(layer, layer.linear, nodes)

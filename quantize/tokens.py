@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ..irgraph.kinds import RESHAPES
-from ..irgraph.query import Array, is_constant, is_op, operands
+from ..irgraph.query import Array, is_constant, is_op, operand, operands, producer
 from ..verify.inputs import Sample
 from .linear import Linear
 
@@ -45,6 +45,14 @@ def _weighs_tokens(node: ir.Node) -> bool:
         return False
     linear = Linear.of(node)
     return linear.is_trained if linear else not any(map(is_constant, node.inputs))
+
+
+def ends_unmasked_attention(node: ir.Node) -> bool:
+    """Whether this is the product that mixes attention's values, and its scores had no mask."""
+    if not is_op(node, "MatMul") or any(map(is_constant, node.inputs)):
+        return False
+    softmax = producer(operand(node), "Softmax")
+    return softmax is not None and producer(operand(softmax), "Add", "Where") is None
 
 
 def real_tokens(sample: Sample) -> Array | None:

@@ -85,6 +85,18 @@ def test_a_transformer_builds_with_its_linear_layers_in_int8(installed, tmp_path
     assert re.search(r"ConvRelu +INT8", (tmp_path / "m.rknn.log").read_text())
 
 
+def test_attention_without_a_mask_builds_from_its_pairs(installed, tmp_path):
+    body = """b = Conv(x, v) r = Reshape(b, heads) q, k, u = Split<axis=2>(r)
+        t = Transpose<perm=[0,1,3,2]>(q) s = MatMul(t, k) p = Softmax<axis=-1>(s)
+        n = Transpose<perm=[0,1,3,2]>(u) a = MatMul(p, n) m = Transpose<perm=[0,1,3,2]>(a)
+        c = Reshape(m, square) y = Conv(c, w)"""
+    weights = {"v": weight(192, 3, 1, 1) / 2, "w": weight(8, 64, 1, 1)}
+    source = model(PICTURE, body, heads=[1, 2, 96, 256], square=[1, 64, 16, 16], **weights)
+    built = build(source, installed("rk3588"), tmp_path, max_slowdown=0).compilation
+    assert built.checked and not any("went in a table" in note for note in built.notes)
+    assert re.search(r"exSDPAttention +FLOAT16", (tmp_path / "m.rknn.log").read_text())
+
+
 def test_the_simulator_keeps_a_transformer_with_loud_channels(installed, tmp_path):
     compile = npuopt.CompileOptions("int8")
     options = {"data": sentences(32), "output": tmp_path / "m.onnx", "compile": compile}
