@@ -52,7 +52,7 @@ def decode_masks(spec: Spec, outputs: Outputs) -> list[Answer]:
 class Masks(Task):
     """The mean over the classes of the IoU with the float model's mask.
 
-    A changed pixel counts less where the float model was in doubt between the two classes.
+    A changed pixel counts as little as half where the float model was in doubt of it.
     """
 
     name, measure = "masks", "IoU"
@@ -115,7 +115,7 @@ class Masks(Task):
             if chances.shape[1] == 1:
                 chances = np.hstack([1 - chances, chances])
             own, rival = (chances[np.arange(len(chances)), x] for x in (before, after))
-            weights = np.minimum(1, 2 * (own - rival) / (own + rival + 1e-30))
+            weights = np.clip(2 * (own - rival) / (own + rival + 1e-30), 0.5, 1)
         both = np.concatenate([before, after])
         return np.stack(
             [

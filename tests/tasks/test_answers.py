@@ -292,3 +292,9 @@ def test_a_map_of_one_class_settles_a_float_build(made_up):
     reference = [{"y": np.zeros((1, SIDE, SIDE), int)}] * 2
     tasks = tasks_of(reference, "Conv ArgMax", made_up=made_up)
     assert tasks.decoders and verdicts(tasks, reference, reference, calibrated=False) == {"good"}
+
+
+def test_doubt_hides_at_most_half_of_a_masks_loss():
+    reference = [{"mask": smooth(seed, 2) / 100} for seed in range(16)]
+    (loss,) = losses(tasks_of(reference), reference, noisy(reference, 0.3))
+    assert loss.points >= (100 - loss.figures[0].value) / 2 > 5
