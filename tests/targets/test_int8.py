@@ -97,6 +97,16 @@ def test_attention_without_a_mask_builds_from_its_pairs(installed, tmp_path):
     assert re.search(r"exSDPAttention +FLOAT16", (tmp_path / "m.rknn.log").read_text())
 
 
+def test_a_dense_layer_keeps_a_scale_for_each_channel(installed, tmp_path):
+    body = "b = Conv(x, v) r = Reshape(b, rows) a = MatMul(r, uneven) y = Tanh(a)"
+    uneven = weight(16, 256) / 2
+    uneven[0] = 0
+    uneven[0, 0] = 30
+    source = model(PICTURE, body, v=weight(8, 3, 1, 1), rows=[1, 8, 256], uneven=uneven.T)
+    built = build(source, installed("bm1684x"), tmp_path, max_slowdown=0).compilation
+    assert built.outputs[0].error < 0.04
+
+
 def test_the_simulator_keeps_a_transformer_with_loud_channels(installed, tmp_path):
     compile = npuopt.CompileOptions("int8")
     options = {"data": sentences(32), "output": tmp_path / "m.onnx", "compile": compile}

@@ -151,6 +151,8 @@ def quantisation_flags(settings: Dict[str, Any]) -> List[str]:
         for name, row in rows.items():
             file.write("{} {:.9g} {:.9g} {:.9g}\n".format(name, *row))
     flags = ["--calibration_table", "calibration_table"]
+    if settings["ranges_are_complete"] and settings["chip"] in ("bm1684x", "bm1688"):
+        flags.append("--matmul_perchannel")  # Or it rounds a dense layer's weights to one scale.
     mode = "BF16" if settings["artifact"].endswith(".cvimodel") else "F32"
     modes = {name: mode for name in rows if is_float(name, settings)}
     # The calibrator lists the layers that it knows to suffer, such as a YOLO's last Concat.
