@@ -400,6 +400,9 @@ FAULTS = {
         "no_bare_attention_output", RK, bare_attention, (4, 16, 16), is_end=True
     ),
     "cost volume": Fault("max_unsqueezed_slices", RK, shifted_copies),
+    "softmax of many anchors": Fault(
+        "max_softmax_rows", ("rv1106",), one("Softmax"), (1, 8400, 2), precision="int8"
+    ),
     "stacked gate": Fault("max_cpu_gate", RK, stacked_gate, (1, 9, 32, 32)),
     "shared dequantiser": Fault(
         "own_dequantizer", RK, half_quantised, precision="int8", is_end=True

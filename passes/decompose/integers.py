@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ...irgraph.intervals import interval
-from ...irgraph.kinds import RESHAPES
+from ...irgraph.kinds import MOVES
 from ...irgraph.query import (
     argument,
     constant,
@@ -67,8 +67,10 @@ def remainder_by_division(node: ir.Node, new: Builder) -> Replacement:
 
 def _largest(x: ir.Value, new: Builder) -> float:
     """How large its elements can be. An index is less than the size of what it counts."""
-    node = producer(x, "TopK", "ArgMax", "ArgMin", *RESHAPES)
+    node = producer(x, "TopK", "ArgMax", "ArgMin", "Cast", *MOVES)
     if node is None or (x is node.outputs[0] and node.op_type == "TopK"):
         return interval(x).magnitude
     new.relies_on(node)
-    return _largest(operand(node), new) if is_op(node, *RESHAPES) else max(shape(node.inputs[0]))
+    return (
+        _largest(operand(node), new) if is_op(node, "Cast", *MOVES) else max(shape(operand(node)))
+    )

@@ -268,3 +268,28 @@ def copy_gate(node: ir.Node, new: Builder) -> Replacement:
     if _stacks_channels(gate):  # The compiler would move a LeakyRelu back through the Reshape.
         return new.like(node, {index: new.conv(gate, np.ones((1, 1, 1, 1), dtype(gate)))})
     return new.like(node, {index: new.op("LeakyRelu", gate, alpha=1.0)})
+
+
+def _long_rows(node: ir.Node, limit: int) -> int | None:
+    """The axis that counts too many rows for a Softmax over the last one."""
+    sizes = shape(node.inputs[0])
+    if softmax_axes(node) != [len(sizes) - 1]:
+        return None
+    return next((axis for axis, size in enumerate(sizes[:-1]) if size > limit), None)
+
+
+@constraint("Softmax")
+def max_softmax_rows(node: ir.Node, limit: int) -> str | None:
+    """A Softmax over the last axis has no other axis longer than {limit}."""
+    return None if _long_rows(node, limit) is None else f"it reads {list(shape(node.inputs[0]))}"
+
+
+@rule("Softmax", mends=max_softmax_rows)
+def softmax_in_pieces(node: ir.Node, new: Builder) -> Replacement:
+    """Split the rows of a Softmax, as of a detector's anchors, into equal pieces."""
+    x, limit = operand(node), new.target.limit(max_softmax_rows) or 1
+    axis = _long_rows(node, limit) or 0
+    rows = np.arange(shape(x)[axis])
+    lengths = [len(piece) for piece in np.array_split(rows, -(-len(rows) // limit))]
+    pieces = new.multi("Split", len(lengths), x, axis=axis, split=lengths)
+    return new.concat([new.like(node, {0: piece})[0] for piece in pieces], axis)

@@ -140,5 +140,7 @@ def no_wide_indices(node: ir.Node) -> str | None:
     """The runtime's Gather takes no computed int64 indices."""
     indices = operand(node, 1)
     return (
-        "it has them" if indices.dtype is ir.DataType.INT64 and not is_constant(indices) else None
+        "its indices are int64"
+        if indices.dtype is ir.DataType.INT64 and not is_constant(indices)
+        else None
     )

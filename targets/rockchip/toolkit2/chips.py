@@ -16,7 +16,7 @@ from ....rewrite.target import Target
 from .. import integers
 from ..speed import ENGINES, PREFERENCES
 from .board import SMALL_RUNTIME, placement_limits, reported_limits
-from .faults import FAULTS, MEASURED, RK2118_FAULTS, RK3588_FAULTS
+from .faults import FAULTS, MEASURED, RK2118_FAULTS, RK3588_FAULTS, SMALL_FAULTS
 
 _LIST = "RKNN Compiler Support Operator List 2.3.2"
 
@@ -97,7 +97,7 @@ def _small(name: str, family: str, *precisions: str) -> Target:
     return _BASE.derive(
         name,
         platform=name,
-        add=(*placement_limits(family, SMALL_RUNTIME), *reported_limits(family)),
+        add=(*SMALL_FAULTS, *placement_limits(family, SMALL_RUNTIME), *reported_limits(family)),
         without=("GRU", "LSTM", "Sqrt"),
         precisions=("int8", *precisions),
         integers=integers.RKNN2_WITHOUT_FLOATS,

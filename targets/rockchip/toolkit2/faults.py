@@ -43,6 +43,7 @@ from ....passes.faults.rows import (
     max_mean_line,
     max_norm_line,
     max_rectifier_width,
+    max_softmax_rows,
     max_softmax_width,
 )
 from ....passes.faults.transposed import (
@@ -214,6 +215,11 @@ FAULTS = (
 RK3588_FAULTS = (
     TOOLKIT2.fault(
         max_aligned_norm_map, 2 * _FIELD, shows="`REGTASK`, in INT8", seen_in="style transfer"
+    ),
+)
+SMALL_FAULTS = (
+    TOOLKIT2.fault(
+        max_softmax_rows, _FIELD, shows=_REGTASK, seen_in="SSD's and RetinaFace's heads"
     ),
 )
 RK2118_FAULTS = (
