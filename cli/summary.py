@@ -32,6 +32,9 @@ def print_run(
         print_compilation(compiled, console)
     if report.accuracy:
         print_accuracy(report.accuracy, console)
+    elif report.state:
+        for loss in report.state.losses:
+            say(console, f"Over whole sequences, with the state rounded, {loss.verdict}: {loss}")
     print_closing(report, reports, console)
 
 

@@ -153,7 +153,7 @@ def _make(job: Job, asked: Settings, drafts: Drafts) -> _Made:
     decoders = shipped_decoders(job, stick.tasks, asked) if stick else []
     scaled, compiled = quantize_and_compile(job, fitted, stick, asked)
     accuracy = measure_accuracy(job, fitted, scaled, asked)
-    state = measure_drift(job, fitted, stick, accuracy, asked)
+    state = measure_drift(job, fitted, stick, accuracy, compiled, asked)
     fitted = replace(fitted, report=replace(fitted.report, state=state))
     report = judge(judge_fp16(job, fitted, stick, scaled), scaled, accuracy, compiled)
     report = replace(report, notes=[*report.notes, *(stick.notes if stick else ())])

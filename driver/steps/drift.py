@@ -18,6 +18,7 @@ from ..job import Job
 from ..sequences import Stretch
 from ..settings import Settings
 from ..yardstick import Yardstick
+from .compiling import Compiled
 from .quantizing import StandIns
 
 Run = Callable[[Sample], Results]
@@ -66,7 +67,12 @@ def rolled_losses(
 
 
 def measure_drift(
-    job: Job, fitted: Fitted, stick: Yardstick | None, accuracy: Accuracy | None, asked: Settings
+    job: Job,
+    fitted: Fitted,
+    stick: Yardstick | None,
+    accuracy: Accuracy | None,
+    compiled: Compiled,
+    asked: Settings,
 ) -> CarriedState | None:
     """A simulator takes single steps, so what builds up is measured on a model of the build."""
     state, precision = job.state, asked.precision
@@ -80,12 +86,13 @@ def measure_drift(
             found.doubt = "The samples hold the state. Give whole sequences without it"
     elif accuracy:
         found.losses = accuracy.losses
+        if any(build.has_parted for build in compiled.builds):
+            found.doubt = "The simulator parts from the model that was measured. Try fp16"
     elif precision in SHORT_FLOATS:
         try:
             rounded = _with_rounded_state(job, fitted, precision)
-            found.losses = rolled_losses(
-                job, fitted, stick, rounded, state.held_out, calibrated=False
-            )
+            whole = [Stretch(each.steps) for each in state.held_out]  # Nothing was calibrated.
+            found.losses = rolled_losses(job, fitted, stick, rounded, whole, calibrated=False)
         except CannotRun as error:
             found.doubt = f"onnxruntime cannot run every step: {error}"
     else:

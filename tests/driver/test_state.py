@@ -84,6 +84,14 @@ def test_a_sum_that_outgrows_fp16_is_lost(tmp_path, monkeypatch):
     assert verdicts(integrator()) == ["lost"] and verdicts(recurrent()) == ["good"]
 
 
+def test_a_short_sequence_is_enough_for_floats(cli, tmp_path, monkeypatch):
+    monkeypatch.delenv("NPUOPT_RKNN1_PYTHON", raising=False)
+    onnx.save(recurrent(), tmp_path / "m.onnx")
+    np.save(tmp_path / "a.npy", FRAMES[0, :3])
+    said = cli("m.onnx -t rk1808 --state h=next --data a.npy --compile")[1]
+    assert "Over whole sequences, with the state rounded, good" in said
+
+
 def test_samples_that_hold_the_state_leave_the_drift_unknown(tmp_path):
     np.savez(tmp_path / "a.npz", x=FRAMES.reshape(-1, 16), h=np.tanh(FRAMES[::-1]).reshape(-1, 16))
     report = npuopt.optimize(recurrent(), "rk3588", data=tmp_path, **INT8).report
