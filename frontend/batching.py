@@ -28,11 +28,13 @@ Axes = Mapping[str, int]  # That of the batch, for each input that has one.
 def with_batch(source: Source, size: int) -> Source:
     """The model for `size` samples at once. It is refused unless each keeps its own results."""
     graph = source.load().graph
-    if not graph.inputs or shape(graph.inputs[0])[:1] not in ((1,), (size,)):
-        found = describe(graph.inputs[0]) if graph.inputs else "none"
+    if not graph.inputs or not shape(graph.inputs[0]):
+        raise InputError("--batch needs a first input whose first axis is the batch.")
+    first = graph.inputs[0]
+    is_given = any(name in (None, first.name) for name, _ in source.input_shapes)
+    if is_given and shape(first)[0] not in (1, size):
         raise InputError(
-            f"--batch needs a first input whose first axis is a batch of 1, and it is {found}."
-            " Set that with --input-shape."
+            f"--batch {size} contradicts the shape {describe(first)}. Give one of them."
         )
     axes = _batch_axes(read_onnx(source.file, source.bounds).model.graph, graph)
 

@@ -20,7 +20,9 @@ def classifier(batch="N", flat=(-1, 12)):
     )
 
 
-@pytest.mark.parametrize("model", [classifier(), classifier(1), classifier(1, (1, 12))])
+@pytest.mark.parametrize(
+    "model", [classifier(), classifier(1), classifier(1, (1, 12)), classifier(2, (2, 12))]
+)
 def test_each_row_of_the_batch_is_its_own_samples_result(model):
     x = weights(4, 3, 2, 2)
     result = npuopt.optimize(model, "bm1684", batch=4)
@@ -57,7 +59,8 @@ def test_the_time_of_one_sample_is_printed(cli, tmp_path):
     [
         (parsed("(float[N,8] x) => (float[N,8] y) { y = Softmax<axis=0>(x) }"), {}, "own result"),
         (parsed("(float[N,8] x) => (float[1,1] y) { y = ReduceMax(x) }"), {}, "own result"),
-        (classifier(2), {}, r"batch of 1, and it is x \[2,3,2,2\]"),
+        (classifier(), {"input_shapes": [2, 3, 2, 2]}, "contradicts"),
+        (parsed("(float x) => (float y) { y = Relu(x) }"), {}, "needs a first input"),
         (recurrent(), {"state": "h=next"}, "one sequence at a time"),
     ],
 )
