@@ -394,7 +394,9 @@ FAULTS = {
     "scale on six axes": Fault("few_axes_with_constant", RK, six_axes("Mul"), (1, 30, 96)),
     "power on six axes": Fault("few_axes_with_constant", RK, six_axes("Pow"), (1, 30, 96)),
     "dense layer on windows": Fault("flat_windows", RK, joined_windows, (9, 49, 32)),
-    "padded volume": Fault("unpadded_volume", RK, volume(output_padding=[1] * 3), VOLUME),
+    "padded volume": Fault(
+        "unpadded_volume", (*RK, "bm1684x"), volume(output_padding=[1] * 3), VOLUME
+    ),
     "grouped volume": Fault("ungrouped_volume", RK, volume(group=2), VOLUME),
     "bare attention": Fault(
         "no_bare_attention_output", RK, bare_attention, (4, 16, 16), is_end=True

@@ -24,6 +24,8 @@ from ...rewrite.rule import Builder, Replacement, rule
 from ...rewrite.target import OPERATOR
 
 _FLOAT = ir.DataType.FLOAT
+# Up to these, a float of the precision holds every half of a whole number.
+_WHOLE_NUMBERS = {"fp16": 1023, "bf16": 127}
 
 
 @rule("Abs", "Sign", mends=OPERATOR)
@@ -55,7 +57,8 @@ def remainder_by_division(node: ir.Node, new: Builder) -> Replacement:
         is_exact = is_constant(divisor) and (np.frexp(constant(divisor))[0] == 0.5).all()
         require(is_exact, "dividing floats by anything but a power of two would round")
     else:
-        require(_largest(x, new) < 2**23, "its integers may be too large for floats")
+        most = _WHOLE_NUMBERS.get(new.target.precisions[0], 2**23)
+        require(_largest(x, new) <= most, "its integers may be too large for the chip's floats")
     numbers, by = (value if is_float(value) else new.cast(value, _FLOAT) for value in (x, divisor))
     size = new.op("Abs", numbers) if keeps_sign else numbers
     # Half a step keeps a whole quotient from rounding down, on a chip that multiplies by 1 / n.

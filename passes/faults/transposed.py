@@ -39,9 +39,9 @@ def state_transposed_padding(node: ir.Node, new: Builder) -> Replacement:
 
 @constraint("ConvTranspose", advice="Store the weights in the model.")
 def unpadded_volume(node: ir.Node) -> str | None:
-    """A 3-D ConvTranspose has no output_padding on its last two axes."""
+    """A 3-D ConvTranspose has no output_padding."""
     extra = argument(node, "output_padding") or []
-    return f"it has {extra}" if len(extra) == 3 and any(extra[1:]) else None
+    return f"it has {extra}" if len(extra) == 3 and any(extra) else None
 
 
 @rule("ConvTranspose", mends=unpadded_volume)

@@ -6,7 +6,14 @@ from ...irgraph.kinds import operators
 from ...passes.limits.common import COMMON_LIMITS
 from ...rewrite.target import Target
 from . import integers
-from .faults import BM1684_FAULTS, BM1688_FAULTS, CV181X_FAULTS, MEASURED, SHARED_FAULTS
+from .faults import (
+    BM1684_FAULTS,
+    BM1684X_FAULTS,
+    BM1688_FAULTS,
+    CV181X_FAULTS,
+    MEASURED,
+    SHARED_FAULTS,
+)
 from .speed import BM1684_PREFERENCES, BM1684X_PREFERENCES, ENGINES
 
 _OPERATORS = operators("""
@@ -41,6 +48,7 @@ _BM1684 = Target(
 _BM1684X = _BM1684.derive(
     "bm1684x",
     platform="bm1684x",
+    add=BM1684X_FAULTS,
     without=[limit.constraint for limit in BM1684_FAULTS],
     operators=_OPERATORS | operators("Atan Ceil Cosh CumSum Round Sinh Softsign Tan Where"),
     precisions=("fp32", "fp16", "bf16", "int8", "w8f16", "w4f16"),

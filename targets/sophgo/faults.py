@@ -43,6 +43,7 @@ from ...passes.faults.transposed import (
     no_transposed_bias,
     undilated_transposed_conv,
     ungrouped_transposed_conv,
+    unpadded_volume,
     untied_transposed_weights,
 )
 from ...passes.faults.uncured import no_half_sine
@@ -173,6 +174,9 @@ BM1684_FAULTS = (
     TPU_MLIR.fault(plain_layer_norm, shows="`ASSERT executed` in `Layernorm.cpp:43`"),
     TPU_MLIR.fault(no_written_softsign, shows="`Not Implement such activate type`"),
     TPU_MLIR.fault(rms_norm_divides, shows="`to be implemented` at `RMSNorm.cpp:17`"),
+)
+BM1684X_FAULTS = (
+    TPU_MLIR.fault(unpadded_volume, shows=WRONG, seen_in="a stereo network's hourglass"),
 )
 BM1688_FAULTS = (
     TPU_MLIR.fault(

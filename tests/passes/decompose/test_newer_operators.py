@@ -105,6 +105,7 @@ def test_mod_of_floats_and_of_indices():
         (remainder(7, 3), "cv181x", "no Floor"),
         (remainder(1, 0.3, fmod=1), "bm1684", "would round"),
         (remainder(7, 3, bound=1e9), "bm1684", "too large"),
+        (remainder(7, 3), "bm1688", "too large"),
     ],
 )
 def test_other_remainders_are_left(model, chip, reason):
