@@ -91,6 +91,7 @@ PASSES = (
         "lower-norms",
         "Write normalisation layers and reductions with the reductions that the target has.",
         norms.expand_layer_norm,
+        norms.join_written_norm,
         norms.group_norm_as_instance_norm,
         norms.expand_lp_norm,
         norms.flatten_for_norm,

@@ -52,21 +52,18 @@ def restate_gelu(node: ir.Node, new: Builder) -> Replacement:
     return {gelu.output: new.op("Mul", stretched, 1 / gelu.gain)}
 
 
-def _elu(x: ir.Value, alpha: float, new: Builder) -> ir.Value:
-    unit = new.op("Elu", x, alpha=1.0)
-    return unit if alpha == 1 else new.op("LeakyRelu", unit, alpha=alpha)
-
-
 @rule("Elu", mends=unit_elu_alpha)
 def scale_elu(node: ir.Node, new: Builder) -> Replacement:
     """Write Elu with any alpha as the plain Elu and a LeakyRelu."""
-    return _elu(operand(node), argument(node, "alpha"), new)
+    unit = new.op("Elu", operand(node), alpha=1.0)
+    return new.op("LeakyRelu", unit, alpha=argument(node, "alpha"))
 
 
 @rule("Selu", mends=OPERATOR)
 def expand_selu(node: ir.Node, new: Builder) -> Replacement:
-    """Write Selu as Elu, LeakyRelu and Mul."""
-    return new.op("Mul", _elu(operand(node), argument(node, "alpha"), new), argument(node, "gamma"))
+    """Write Selu as Elu and Mul."""
+    curve = new.op("Elu", operand(node), alpha=argument(node, "alpha"))
+    return new.op("Mul", curve, argument(node, "gamma"))
 
 
 @rule("Softplus", mends=(softplus_only_in_mish, OPERATOR))

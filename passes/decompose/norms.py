@@ -7,6 +7,7 @@ import math
 import numpy as np
 import onnx_ir as ir
 
+from ...irgraph.patterns import normalization_ending_at
 from ...irgraph.query import (
     argument,
     axis_of,
@@ -14,12 +15,14 @@ from ...irgraph.query import (
     operand,
     optional_operand,
     rank,
+    readers,
     require,
     shape,
     used_outputs,
 )
 from ...rewrite.rule import Builder, Replacement, rule
 from ...rewrite.target import OPERATOR
+from ..contrib.parts import standard
 from ..limits.tensors import planar_norm
 
 
@@ -79,3 +82,15 @@ def flatten_for_norm(node: ir.Node, new: Builder) -> Replacement:
     sizes = shape(node.inputs[0])
     image = new.reshape(operand(node), (*sizes[:2], math.prod(sizes[2:-1]), sizes[-1]))
     return new.reshape(new.like(node, {0: image})[0], sizes)
+
+
+@rule("Sqrt", mends=OPERATOR)
+def join_written_norm(node: ir.Node, new: Builder) -> Replacement:
+    """Write a spelled-out LayerNorm as one node, for a target that has that and no Sqrt."""
+    norm = next(filter(None, map(normalization_ending_at, readers(node.outputs[0]))), None)
+    if norm is None or not norm.is_over_last_axes:
+        return None
+    gain = np.ones(shape(norm.x)[norm.axes[0] :], dtype(norm.x))
+    settings = {"axis": norm.axes[0], "epsilon": norm.epsilon}
+    y = standard(new, "LayerNormalization", norm.x, gain, 0 * gain, **settings)
+    return {norm.nodes[-1].outputs[0]: y}

@@ -14,6 +14,7 @@ from ...irgraph.query import Array, dtype, rank
 from ...irgraph.steps import require_free_rounding
 from ...rewrite.rule import Builder, Replacement, rule
 from ..decompose.activations import erf_gelu
+from ..limits.arithmetic import softplus_only_in_mish
 from .curves import ELEMENTWISE, Curve, elu, erf, sigmoid
 
 _FAR = 1e39  # Past every float32, so that only an unbounded curve gets there.
@@ -69,7 +70,8 @@ def _smooth(curve: Curve, new: Builder) -> Iterator[_Guess]:
     yield _Guess(("Elu",), lambda v: elu(v, alpha), lambda: new.op("Elu", x, alpha=alpha), gain)
     yield _Guess(("Sigmoid",), sigmoid, lambda: new.op("Sigmoid", x))
     yield _Guess(("Tanh",), np.tanh, lambda: new.op("Tanh", x))
-    yield _Guess(("Softplus",), lambda v: np.logaddexp(0, v), lambda: new.op("Softplus", x))
+    if not new.target.has(softplus_only_in_mish):
+        yield _Guess(("Softplus",), lambda v: np.logaddexp(0, v), lambda: new.op("Softplus", x))
     yield _Guess(
         ("Sigmoid", "Mul"), lambda v: v * sigmoid(v), lambda: new.op("Mul", x, new.op("Sigmoid", x))
     )

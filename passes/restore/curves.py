@@ -70,7 +70,8 @@ _PLAIN: Mapping[str, Callable[..., Array]] = {
     "Tanh": np.tanh,
     "Where": np.where,
 }
-ELEMENTWISE = (*_PLAIN, "Cast", "Clip", "Elu", "LeakyRelu")
+# Not LeakyRelu, which workarounds use as a copy that compilers keep.
+ELEMENTWISE = (*_PLAIN, "Cast", "Clip", "Elu")
 
 
 def _evaluate(node: ir.Node, inputs: list[Array]) -> Array:
@@ -82,8 +83,6 @@ def _evaluate(node: ir.Node, inputs: list[Array]) -> Array:
         return np.clip(x, -np.inf if low is None else low, np.inf if high is None else high)
     if node.op_type == "Elu":
         return elu(x, argument(node, "alpha"))
-    if node.op_type == "LeakyRelu":
-        return np.where(x > 0, x, argument(node, "alpha") * x)
     return _PLAIN[node.op_type](*inputs)
 
 

@@ -31,6 +31,7 @@ from ...irgraph.query import (
 from ...irgraph.steps import require_free_rounding
 from ...irgraph.views import clip_bounds, reduced_axes
 from ...rewrite.rule import Builder, Replacement, rule
+from ..limits.arithmetic import unbroadcast_div
 
 _MOST_NODES = 12
 _GLOBAL = {"ReduceMean": "GlobalAveragePool", "ReduceMax": "GlobalMaxPool"}
@@ -171,6 +172,8 @@ def restore_norm(node: ir.Node, new: Builder) -> Replacement:
         or any(map(normalization_ending_at, readers(node.outputs[0])))
     ):
         return None
+    if new.target.has(unbroadcast_div):
+        return None  # The Div would become a Reciprocal again.
     mean = _mean_in_variance(other_operand(add, epsilon))
     if mean is None or (over := _mean(mean)) is None:
         return None

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from fault_models import model_of, written_norm
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from legalizing import count, leaves, mends, one
@@ -9,6 +10,7 @@ from text_models import model
 
 import npuopt
 from npuopt.passes.board import npu_forms, reported, small_tpus
+from npuopt.passes.decompose.norms import join_written_norm
 from npuopt.testing import assert_rewrites, op_types
 
 SMALL = st.sampled_from(["rv1106", "rv1106b", "rk2118"])
@@ -153,6 +155,20 @@ def test_a_small_chip_warns_that_layer_norm_needs_a_recent_runtime():
     report = npuopt.optimize(norm, "rv1106").report
 
     assert report.exit_code == 0 and "librknnmrt 2.3.2" in report.problems[0].reason
+
+
+@few
+@given(st.sampled_from([[2], [1, 2]]), st.sampled_from([12, 17]))
+def test_a_written_norm_needs_no_sqrt(axes, opset):
+    before = model_of(written_norm(axes), (1, 5, 8), opset)
+
+    assert "LayerNormalization" in op_types(mends(join_written_norm, before, "rv1106"))
+
+
+def test_a_written_norm_over_the_channels_is_left():
+    before = model_of(written_norm([1]), (1, 5, 8))
+
+    assert "Sqrt" in op_types(npuopt.optimize(before, "rv1106").model)
 
 
 def test_a_small_chip_refuses_token_ids():

@@ -91,8 +91,9 @@ def test_near_misses_are_left():
     for build in (
         with_notch,
         with_shared_half,
+        lambda net, x: [net.op("Min", net.op("PRelu", x, net.weight(4, 1, 1)), 1e20)],
         lambda net, x: [prelu(net, x, net.weight(5))],
-        lambda net, x: [net.op("Min", net.op("LeakyRelu", x, alpha=0.1), 1e20)],
+        lambda net, x: [net.op("Min", net.op("Tanh", net.op("Relu", x)), 0.5)],
         lambda net, x: [net.op("Floor", prelu(net, x, 0.1))],
     ):
         net = ModelBuilder()
