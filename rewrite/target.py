@@ -40,6 +40,7 @@ class Target:
     cpu_layers: frozenset[str] | None = None
     operator_source: str = ""
     limits: tuple[Limit, ...] = ()
+    least_fp16: float = 2.0**-24  # The least number that its Log and Div take in FP16.
     # The optional passes that help here, each with the measurement that shows it.
     preferences: Mapping[str, str] = field(default_factory=dict)
     engine: CostModel = NO_COST_MODEL  # Tells those passes which form is faster.

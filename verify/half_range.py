@@ -42,6 +42,12 @@ class Survey:
 
     extents: dict[ir.Value, Extent] = field(default_factory=lambda: defaultdict(Extent))
     troubled: list[int] = field(default_factory=list)
+    least_taken: float = _STEP  # By the chip's Log.
+
+    @property
+    def coarse(self) -> float:
+        """The size below which a number that is magnified may do harm."""
+        return max(_COARSE, self.least_taken)
 
     def overflowing(self) -> dict[ir.Value, float]:
         """With their peaks."""
@@ -49,7 +55,7 @@ class Survey:
 
     def magnified(self) -> list[ir.Value]:
         """Those whose smallest numbers FP16 blurs, and a root, logarithm or division magnifies."""
-        return [value for value, extent in self.extents.items() if extent.least < _COARSE]
+        return [value for value, extent in self.extents.items() if extent.least < self.coarse]
 
     def faint(self) -> list[ir.Value]:
         """Those that are small throughout. A constant that is added is an epsilon, or no matter."""
@@ -83,9 +89,11 @@ def _counted(value: ir.Value, data: Array) -> Array:
     return np.asarray(np.isfinite(data))
 
 
-def survey(model: Runnable, samples: Iterable[Sample], tensors: Collection[ir.Value]) -> Survey:
+def survey(
+    model: Runnable, samples: Iterable[Sample], tensors: Collection[ir.Value], least_taken: float
+) -> Survey:
     """Watch these tensors on every sample. Raises CannotRun."""
-    found, peaks, leasts = Survey(), list[float](), list[float]()
+    found, peaks, leasts = Survey(least_taken=least_taken), list[float](), list[float]()
     magnified = set(filter(_is_magnified, tensors))
 
     def watch(value: ir.Value, data: Array) -> Array:
@@ -98,7 +106,7 @@ def survey(model: Runnable, samples: Iterable[Sample], tensors: Collection[ir.Va
             low, high = float(numbers.min(initial=0)), float(numbers.max(initial=0))
         extent.peak, peaks[-1] = max(extent.peak, -low, high), max(peaks[-1], -low, high)
         extent.is_signed |= low < 0
-        if value in magnified and low < _COARSE:
+        if value in magnified and low < found.coarse:
             sizes = np.abs(data)
             least = float(sizes.min(initial=math.inf, where=sizes > 0))
             extent.least, leasts[-1] = min(extent.least, least), min(leasts[-1], least)
@@ -109,12 +117,14 @@ def survey(model: Runnable, samples: Iterable[Sample], tensors: Collection[ir.Va
         leasts.append(math.inf)
         model.interpret(sample, watch)
     loud = [int(x) for x in np.argsort(peaks)[::-1][:_MOST_TRIED] if peaks[x] > _GREATEST]
-    quiet = [int(x) for x in np.argsort(leasts)[:_MOST_TRIED] if leasts[x] < _COARSE]
+    quiet = [int(x) for x in np.argsort(leasts)[:_MOST_TRIED] if leasts[x] < found.coarse]
     found.troubled = list(dict.fromkeys([*loud, *quiet, *([0] if found.faint() else [])]))
     return found
 
 
-def within_range(large: Collection[ir.Value], small: Collection[ir.Value]) -> Disturb:
+def within_range(
+    large: Collection[ir.Value], small: Collection[ir.Value], least_taken: float
+) -> Disturb:
     """Lets the first tensors overflow and the second underflow. Nothing else is rounded."""
 
     def disturb(value: ir.Value, data: Array) -> Array:
@@ -125,6 +135,8 @@ def within_range(large: Collection[ir.Value], small: Collection[ir.Value]) -> Di
         if value in small:
             with np.errstate(all="ignore"):
                 held = np.where(np.abs(data) < _LEAST_NORMAL, np.rint(data / _STEP) * _STEP, held)
+            if least_taken > _STEP and readers(value, "Log"):
+                held = np.where(held >= 0, np.maximum(held, least_taken), held)
         return np.asarray(held, data.dtype)
 
     return disturb

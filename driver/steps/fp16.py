@@ -140,7 +140,7 @@ def _harms(
     for index in found.troubled if large or small else ():
         exact = model.interpret(samples[index])
         try:
-            held = model.interpret(samples[index], within_range(large, small))
+            held = model.interpret(samples[index], within_range(large, small, found.least_taken))
         except CannotRun:  # NaN can become an index.
             held = {}
         errors = {name: _error(exact[name], held.get(name)) for name in job.before.outputs}
@@ -238,7 +238,8 @@ class _Fitting:
         return {value for graph in self.graphs for value in all_values(graph)}
 
     def _look(self) -> None:
-        self.found = survey(Chain(self.fitted.parts), self.samples, self._tensors())
+        least = self.fitted.plan.target.least_fp16
+        self.found = survey(Chain(self.fitted.parts), self.samples, self._tensors(), least)
 
     def _is_harmed(self, *, only_small: bool = False) -> bool:
         tensors = set(_underflowing(self.found)) if only_small else self._tensors()

@@ -26,6 +26,7 @@ from ...rewrite.rule import Builder, Replacement, rule
 
 _LEAST = 2.0**-24  # FP16's least positive number.
 _MOVES = (*RESHAPES, "Expand", "Tile", "Transpose")
+_MOST_GAIN = 128  # The root of FP16's largest number still fits.
 # The inputs that may hold an epsilon. Fusing makes one the bias of the layer before it.
 _EPSILON_AT = {
     **dict.fromkeys(("Add", "Max"), (0, 1)),
@@ -34,16 +35,25 @@ _EPSILON_AT = {
 }
 
 
-def _lost_epsilon(node: ir.Node | None) -> float:
-    """The number too small for FP16 that this node adds or keeps its result above, or else 0."""
+def _lost_epsilon(node: ir.Node | None, least: float) -> float:
+    """The number below `least` that this node adds or keeps its result above, or else 0."""
     if node is None or node.domain or node.op_type not in _EPSILON_AT:
         return 0
     if is_op(node, "BatchNormalization") and constant(node.inputs[3]).any():
         return 0
     for value in (optional_operand(node, index) for index in _EPSILON_AT[node.op_type]):
-        if is_constant(value) and 0 < constant(value).min() <= constant(value).max() < _LEAST:
+        if is_constant(value) and 0 < constant(value).min() <= constant(value).max() < least:
             return float(constant(value).min())
     return 0
+
+
+def _floored_root(x: ir.Value, epsilon: float, new: Builder) -> tuple[ir.Value, float]:
+    """The root of x, times a power of two that makes the epsilon's root a floor for the chip."""
+    gain = 2.0 ** max(math.ceil(math.log2(new.target.least_fp16 / math.sqrt(epsilon))), 0)
+    require(gain <= _MOST_GAIN, "FP16 does not even hold the root of its epsilon")
+    root = new.op("Sqrt", x)
+    root = root if gain == 1 else new.op("Mul", root, gain)
+    return new.op("Clip", root, min=gain * math.sqrt(epsilon)), gain
 
 
 @rule("Log")
@@ -53,8 +63,13 @@ def floor_logarithm(node: ir.Node, new: Builder) -> Replacement:
     while mover := producer(x, *_MOVES):
         x, moves = operand(mover), [mover, *moves]
     guard = x.producer()
-    if not (guard and facts.IN_FP16[node] and (epsilon := _lost_epsilon(guard))):
+    epsilon = _lost_epsilon(guard, new.target.least_fp16)
+    if not (guard and facts.IN_FP16[node] and epsilon):
         return None
+    if new.target.least_fp16 > _LEAST:  # Its Log gives no minus infinity to clip.
+        new.relies_on(guard, *moves)
+        root, gain = _floored_root(operand(node), epsilon, new)
+        return new.op("Mul", new.op("Add", new.op("Log", root), -math.log(gain)), 2.0)
     least = math.log(epsilon)
     floors = (scalar(x.inputs[1]) for x in readers(node.outputs[0], "Clip") if x.inputs[1:])
     if any(floor is not None and floor > least - 1e-3 for floor in floors):
@@ -68,17 +83,18 @@ class _Quotient:
     """A tensor times `gain`, times the guard's result to a power, laid out by `moves`."""
 
     guard: ir.Node
+    epsilon: float
     power: float
     gain: float
     moves: tuple[ir.Node, ...]
 
 
-def _traced(value: ir.Value | None, power: float) -> _Quotient | None:
+def _traced(value: ir.Value | None, power: float, least: float) -> _Quotient | None:
     """Follow a factor back through roots, reciprocals and moves to a guard that FP16 loses."""
     gain, moves = 1.0, tuple[ir.Node, ...]()
     while value is not None and (node := value.producer()) is not None:
-        if _lost_epsilon(node):
-            return _Quotient(node, power, gain, moves)
+        if epsilon := _lost_epsilon(node, least if power == -1 else _LEAST):
+            return _Quotient(node, epsilon, power, gain, moves)
         value = optional_operand(node, 0)
         if is_op(node, *_MOVES):
             moves = (node, *moves)
@@ -101,19 +117,20 @@ def floor_divisor(node: ir.Node, new: Builder) -> Replacement:
     """
     sides = {1: -1} if is_op(node, "Div") else {1: 1, 0: 1}
     for side, power in sides.items() if facts.IN_FP16[node] else ():
-        found, result = _traced(node.inputs[side], power), operand(node, 1 - side)
+        found = _traced(node.inputs[side], power, new.target.least_fp16)
+        result = operand(node, 1 - side)
         if found is None or found.power not in (-0.5, -1) or is_constant(result):
             continue
-        divisor, floor = found.guard.outputs[0], math.sqrt(_lost_epsilon(found.guard))
-        require(floor >= _LEAST, "FP16 does not even hold the root of its epsilon")
+        divisor = found.guard.outputs[0]
         require(found.power == -0.5 or interval(divisor).low >= 0, "the divisor may be negative")
         new.relies_on(*_back_to_sign(found.guard))
-        root = new.op("Clip", new.op("Sqrt", divisor), min=floor)
+        root, gain = _floored_root(divisor, found.epsilon, new)
         for move in found.moves:
             root = new.like(move, {0: root})[0]
-        for _ in range(round(-2 * found.power)):
+        for factor in [gain * found.gain, gain][: round(-2 * found.power)]:
             result = new.op("Div", result, root)
-        return result if found.gain == 1 else new.op("Mul", result, found.gain)
+            result = result if factor == 1 else new.op("Mul", result, factor)
+        return result
     return None
 
 

@@ -55,6 +55,7 @@ _BM1684X = _BM1684.derive(
     preferences=BM1684X_PREFERENCES,
     engine=ENGINES["bm1684x"],
     per_channel_scales=True,
+    least_fp16=2.0**-14,  # Measured on bm1688: Log stops there, and 0 / 1e-6 is NaN.
     integers=integers.BM1684X,
     short_weights=integers.SHORT_WEIGHTS,
 )

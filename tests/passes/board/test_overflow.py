@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from text_models import model
 
 import npuopt
+from npuopt.codegen import Request
 from npuopt.frontend.source import Source
 from npuopt.irgraph.query import is_constant, readers
 from npuopt.verify import Runnable
@@ -48,7 +49,7 @@ def optimized(body, gain, chip="rk3588", **options):
     weights = {"w": (4, 4, 1, 1), "b": (4,), "one": 1.0, "two": 2.0, "last": [3]}
     weights |= {"tiny": np.full((3, 2, 1, 1), 2**-10, np.float32), "small": 1e-6, "dust": 1e-12}
     text = f"a = Mul(x, gain) {body}"
-    before = model("float[1,4,6,6] x", text, 17, gain=float(gain), mask=-1e9, ash=1e-20, **weights)
+    before = model("float[1,4,6,6] x", text, 17, gain=float(gain), mask=-1e9, ash=1e-30, **weights)
     return before, npuopt.optimize(before, chip, **{"data": SAMPLES} | options)
 
 
@@ -115,6 +116,18 @@ def test_a_lost_epsilon_is_made_good_with_no_sample_that_needs_it(body, gain):
 
     assert_mended(before, result, SILENT[2:])
     assert not rules_of(npuopt.optimize(result.model, "rk3588"))
+
+
+@pytest.mark.vendor
+def test_a_chip_that_takes_no_subnormal_numbers_is_right_on_silence(compiler_for):
+    body = (
+        "s = Mul(a, a) t = Add(s, small) l = Log(t) u = Clip(s, dust) q = Div(s, u) y = Add(l, q)"
+    )
+    before, result = optimized(body, 1, "bm1688", data=None)
+
+    build = compiler_for("bm1688").build(result.model, request=Request(feeds=SILENT[2:]))
+
+    assert is_right(build.outputs[0]["y"], run(before, SILENT[2])["y"], 0.002)
 
 
 @pytest.mark.parametrize("body", [RMS, LAYER_NORM])
