@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from ...irgraph.kinds import QUANTISERS, RESHAPES
 from ...irgraph.query import (
+    axis_of,
     dtype,
     is_constant,
     is_op,
@@ -56,3 +57,11 @@ def no_short_integers(node: ir.Node) -> str | None:
 def no_half_sine(node: ir.Node) -> str | None:
     """There is no Sin, Cos or Atanh in FP16."""
     return "it is one"
+
+
+@constraint("InstanceNormalization", "LayerNormalization", advice=ON_HOST)
+def max_normalised_together(node: ir.Node, limit: int) -> str | None:
+    """A norm takes its mean over at most {limit} elements."""
+    first = axis_of(node) if is_op(node, "LayerNormalization") else 2
+    count = math.prod(shape(node.inputs[0])[first:])
+    return f"it takes {count:,}" if count > limit else None

@@ -51,7 +51,7 @@ from ....passes.faults.transposed import (
     ungrouped_volume,
     unpadded_volume,
 )
-from ....passes.faults.uncured import max_reshaped_output
+from ....passes.faults.uncured import max_normalised_together, max_reshaped_output
 from ....passes.faults.windows import (
     few_blank_rows,
     max_stride,
@@ -218,6 +218,9 @@ RK3588_FAULTS = (
     ),
 )
 SMALL_FAULTS = (
+    TOOLKIT2.fault(
+        max_normalised_together, 2 * _FIELD, shows="`emitUnpack unsupport!`, or `REGTASK`"
+    ),
     TOOLKIT2.fault(
         max_softmax_rows, _FIELD, shows=_REGTASK, seen_in="SSD's and RetinaFace's heads"
     ),

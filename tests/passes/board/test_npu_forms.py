@@ -171,6 +171,12 @@ def test_a_written_norm_over_the_channels_is_left():
     assert "Sqrt" in op_types(npuopt.optimize(before, "rv1106").model)
 
 
+def test_a_small_chip_refuses_a_norm_of_a_large_map():
+    norm = model("float[1,2,181,181] x", "y = InstanceNormalization(x, g, g)", 17, g=(2,))
+
+    assert "max_normalised_together" in {each.constraint for each in npuopt.check(norm, "rv1106")}
+
+
 def test_a_small_chip_refuses_token_ids():
     lookup = model("int64[1,4] x", "y = Gather(table, x)", 17, table=(5000, 8))
 
