@@ -64,13 +64,13 @@ class Target:
         """Whether the target takes this operator, and not just on its CPU."""
         return self.supports(op_type) and op_type not in self.cpu_operators
 
-    def has(self, limit: Constraint | str) -> bool:
+    def has(self, name: Constraint | str) -> bool:
         """Whether the target has this limit."""
-        return name_of(limit) in self._by_name
+        return name_of(name) in self._by_name
 
-    def limit(self, limit: Constraint | str) -> int | None:
+    def limit(self, name: Constraint | str) -> int | None:
         """The number of a limit, or None if the target has no such limit."""
-        found = self._by_name.get(name_of(limit))
+        found = self._by_name.get(name_of(name))
         return None if found is None else found.value
 
     def violations(self, node: ir.Node, *, proposed: bool = False) -> list[Violation]:

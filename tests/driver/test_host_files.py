@@ -97,7 +97,7 @@ def test_a_chain_is_written_in_a_stated_order_and_later_removed(cli):
 def test_every_part_on_the_npu_is_compiled(cli, installed):
     installed("bm1684")
     code, said = cli(with_middle(), "--split-host", "--compile", target="bm1684")
-    assert code == 0 and said.count("simulator agrees") == 2, said
+    assert code == 0 and said.count("its simulator agrees") == 2, said
     assert {"m.bmodel", "m.part3.bmodel"} < set(files())
 
 
