@@ -22,6 +22,7 @@ from .hidden import Hidden
 from .identities import Identities
 from .judge import Tasks, rows_of
 from .masks import Masks
+from .multilabel import MultiLabel
 from .pictures import Pictures
 from .points import Points
 from .simcc import SimCC
@@ -32,7 +33,7 @@ from .values import Values
 # Each is offered the outputs that those before it left, so the more particular come first.
 _KINDS = (
     *(Boxes, SimCC, Text, Tokens, Hidden, Heatmaps, Masks, Points),
-    *(Identities, Embeddings, Classes, Pictures),
+    *(Identities, Embeddings, Classes, Pictures, MultiLabel),
 )
 _BY_NAME: dict[str, Sequence[type[Task]]] = {kind.name: [kind] for kind in _KINDS}
 _BY_NAME |= {"heatmaps": [SimCC, Heatmaps], "pixels": [Masks, Tokens], General.name: []}

@@ -9,7 +9,8 @@ import numpy as np
 from ..irgraph.query import Array
 from .base import ASKED, Task, ramp, real_steps
 from .classes import Classes, commonest_share
-from .clues import Clues, Outputs, long_axes, named, sums_to_one
+from .clues import Clues, Outputs, as_maps, long_axes, named, sums_to_one
+from .multilabel import seldom_say_yes
 
 _LEAST_VOCABULARY = 1024
 
@@ -29,7 +30,8 @@ class Tokens(Classes):
                 continue
             is_step = clues.takes_tokens and sizes[0] >= _LEAST_VOCABULARY
             are_probabilities = sums_to_one(stack, -1)
-            by = "its Softmax" if are_probabilities else "its name" if named(name, "logit") else ""
+            is_named = named(name, "logit") and (clues.takes_tokens or _may_compete(clues, stack))
+            by = "its Softmax" if are_probabilities else "its name" if is_named else ""
             if clues.asked or (by and (len(sizes) == 2 or is_step)):
                 is_rare = stack[..., 0].size > len(stack) and commonest_share(stack) > 0.5
                 evidence = ASKED if clues.asked else None if is_rare else by
@@ -44,3 +46,8 @@ class Tokens(Classes):
         """A rival that was nearly as likely is as good, and one half as likely is wrong."""
         costs = 100 * ramp(self.scores[:, :1] - self.scores, 0.1, 0.5 / min(self.sharpness, 2))
         return np.asarray(costs)
+
+
+def _may_compete(clues: Clues, logits: Array) -> bool:
+    """Masks and detectors call their scores logits too, but hold each against zero."""
+    return not as_maps(logits, clues.picture) and not seldom_say_yes(logits)

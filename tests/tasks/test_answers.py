@@ -298,3 +298,25 @@ def test_doubt_hides_at_most_half_of_a_masks_loss():
     reference = [{"mask": smooth(seed, 2) / 100} for seed in range(16)]
     (loss,) = losses(tasks_of(reference), reference, noisy(reference, 0.3))
     assert loss.points >= (100 - loss.figures[0].value) / 2 > 5
+
+
+@pytest.mark.parametrize("name", ["y", "logits"])
+@pytest.mark.parametrize("shape", [(1, 1, 32, 32), (1, 300, 4), (1, 6, 5, 7)])
+def test_rare_detections_cannot_hide_among_far_lower_logits(name, shape):
+    reference = [{name: -1000 * np.abs(normal(seed, *shape))} for seed in range(64)]
+    for seed, sample in enumerate(reference):
+        sample[name].flat[3 * seed : 3 * seed + 3] = 2
+    tasks = tasks_of(reference, "Conv")
+
+    rounded = [{name: 8 * np.round(x[name] / 8)} for x in reference]
+    assert "lost" in verdicts(tasks, reference, rounded)
+    assert verdicts(tasks, reference, [{name: 1.01 * x[name]} for x in reference]) == {"good"}
+
+
+def test_named_multilabel_scores_need_no_range_far_below_zero():
+    reference = [{"y": 30 * normal(seed, 1, 50) - 50} for seed in range(64)]
+    tasks = tasks_of(reference, "Gemm", wanted="multilabel")
+
+    clipped = [{"y": x["y"].clip(*tasks.needed["y"])} for x in reference]
+    assert verdicts(tasks, reference, clipped) == {"good"}
+    assert verdicts(tasks, reference, [{"y": x["y"] - 20} for x in reference]) == {"lost"}
