@@ -11,6 +11,7 @@ from fault_models import (
     GRU,
     SEQUENCE,
     after_concat,
+    alternate_columns,
     attention,
     bare_attention,
     beside,
@@ -404,6 +405,9 @@ FAULTS = {
     "cost volume": Fault("max_unsqueezed_slices", RK, shifted_copies),
     "softmax of many anchors": Fault(
         "max_softmax_rows", ("rv1106",), one("Softmax"), (1, 8400, 2), precision="int8"
+    ),
+    "alternate columns": Fault(
+        "unstrided_after_product", ("bm1684x",), alternate_columns, (1, 6, 16), is_end=True
     ),
     "stacked gate": Fault("max_cpu_gate", RK, stacked_gate, (1, 9, 32, 32)),
     "shared dequantiser": Fault(

@@ -337,3 +337,10 @@ def half_quantised(net, x):
 
     shared = in_integers(pair(x))
     return net.concat([in_integers(shared), net.op("Sigmoid", conv(net, shared))], 1)
+
+
+def alternate_columns(net, x):
+    y = net.op("Add", net.op("MatMul", x, net.weight(16, 8) / 4), net.weight(8))
+    head = net.reshape(y, (1, 6, 1, 8))
+    even, odd = (net.slice(head, {3: range(first, 8, 2)}) for first in (0, 1))
+    return net.op("Sub", net.op("Tanh", even), odd)

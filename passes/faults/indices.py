@@ -6,6 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ...irgraph.intervals import interval
+from ...irgraph.kinds import RESHAPES
 from ...irgraph.query import (
     argument,
     axis_of,
@@ -110,3 +111,24 @@ def gather_by_matmul(node: ir.Node, new: Builder) -> Replacement:
         product = new.op("MatMul", new.transpose(x, swap), choice)
         picked[gather.outputs[0]] = new.transpose(product, swap)
     return picked
+
+
+@constraint("Slice")
+def unstrided_after_product(node: ir.Node) -> str | None:
+    """A Slice of a dense layer's columns has no step, which is lost when the two are merged."""
+    x, columns = operand(node), slice_ranges(node)[-1]
+    while (before := producer(x, "Add", *RESHAPES)) is not None:
+        x = operand(before, int(is_constant(before.inputs[0])))
+    product = producer(x, "MatMul", "Gemm")
+    if product is None or not is_constant(product.inputs[1]) or len(columns) < 2:
+        return None
+    is_of_columns = shape(x)[-1] == shape(node.inputs[0])[-1]
+    return f"its step is {columns.step}" if is_of_columns and columns.step > 1 else None
+
+
+@rule("Slice", mends=unstrided_after_product)
+def pick_columns_by_matmul(node: ir.Node, new: Builder) -> Replacement:
+    """Pick every few columns of a dense layer's result by a MatMul with ones and zeros."""
+    x, (*others, columns) = operand(node), slice_ranges(node)
+    choice = np.eye(shape(x)[-1], dtype=dtype(x))[:, columns]
+    return new.slice(new.op("MatMul", x, choice), dict(enumerate(others)))

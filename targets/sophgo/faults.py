@@ -23,7 +23,12 @@ from ...passes.faults.computed_weights import (
     unscaled_computed_conv,
 )
 from ...passes.faults.gemms import plain_gemm, ranked_left_factor, whole_last_lane
-from ...passes.faults.indices import flat_gather_indices, indices_from_the_front, plain_reversal
+from ...passes.faults.indices import (
+    flat_gather_indices,
+    indices_from_the_front,
+    plain_reversal,
+    unstrided_after_product,
+)
 from ...passes.faults.layer_norm import no_bare_norm_of_maps, plain_layer_norm
 from ...passes.faults.layers import (
     per_channel_prelu,
@@ -176,6 +181,7 @@ BM1684_FAULTS = (
     TPU_MLIR.fault(rms_norm_divides, shows="`to be implemented` at `RMSNorm.cpp:17`"),
 )
 BM1684X_FAULTS = (
+    TPU_MLIR.fault(unstrided_after_product, shows=WRONG, seen_in="interleaved rotary embeddings"),
     TPU_MLIR.fault(unpadded_volume, shows=WRONG, seen_in="a stereo network's hourglass"),
 )
 BM1688_FAULTS = (
