@@ -170,6 +170,9 @@ def _with_neighbours(
     network: Network, integer: set[FusedLayer], unit: frozenset[FusedLayer], timer: Timer
 ) -> frozenset[FusedLayer]:
     """The layers, and those beside them that take less time in floats than their conversions."""
+    # Cut off from the product before it, an activation over tokens would cost two Transposes.
+    tables = [x for x in unit if x.is_table and x.inputs[0] in network.sequences]
+    unit |= integer.intersection(network.maker.get(x.inputs[0]) for x in tables)
     values = [value for layer in unit for value in (*layer.inputs, *layer.outputs)]
     beside = {x for v in values for x in (network.maker.get(v), *network.readers[v]) if x}
     for layer in sorted(beside & integer - unit, key=lambda layer: layer.name):

@@ -9,6 +9,7 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
+from ..irgraph.kinds import MOVES
 from ..irgraph.query import Array, is_constant, is_op, operands, subgraphs
 from .gains import Gains
 from .network import FusedLayer, Network
@@ -58,7 +59,10 @@ class Smoother:
         self.network, self.offers = network, dict[ir.Value, tuple[Array, float]]()
         for value in network.tensors:
             channels = statistics[value]
-            if can_smooth(network, value) and channels.is_finite and channels.reach.any():
+            # A Mul on the way into attention would keep the compiler's Transposes from cancelling.
+            is_moved = any(is_op(x.head, *MOVES) for x in network.readers[value])
+            is_usable = channels.is_finite and channels.reach.any() and not is_moved
+            if is_usable and can_smooth(network, value):
                 read = [x.linear.weights.matrix[0] for x in network.readers[value] if x.linear]
                 self.offers[value] = _best_gain(channels, np.abs(np.vstack(read)) if read else None)
 

@@ -219,11 +219,13 @@ class Workbench:
             results = fitter.fit(scheme, compensates, partial(self.brief.progress, doing))
             fitted = list(zip(fitter.samples, fitter.expected, results))
         trials = list(zip(self.trials, self.expected, self._on_trials(scheme)))
-        loss = self._loss(trials) if trials else 0
-        if fitted:  # They are many, and a little flattering. The trials are fair, and few.
-            of_all = self._loss([*trials, *fitted])
-            loss = max(of_all, (of_all + loss) / 2)
         divergences = [self._divergence(*run) for run in trials]
+        loss = self._loss(trials) if trials else 0
+        if fitted:  # They are many, but the fit flatters them. The trials are fair, and few.
+            of_all = self._loss([*trials, *fitted])
+            flattered = _typical([self._divergence(*run) for run in fitted])
+            fair = of_all * math.sqrt(_typical(divergences) / max(flattered, 1e-30))
+            loss = max(of_all, (of_all + loss) / 2, min(loss, fair))
         return Candidate(recipe, scheme, divergences, loss, max(loss, self._roughly(divergences)))
 
     def shares(self, candidate: Candidate) -> dict[FusedLayer, float]:

@@ -56,7 +56,7 @@ def _changes(
     if asked.accuracy.ranges is not None:
         yield "leaving out --ranges"
     count = max(_FEWEST_SURE, 2 * len(job.samples))
-    more = f"{count} typical samples, with the board's --mean, --std and --resize"
+    more = f"{count} typical samples, prepared as on the board"
     if is_overfitted := outlook.calibration_loss <= NEAR_THE_LIMIT:
         yield f"{more}, which costs no time on the chip: the calibration samples lose far less"
     yield from _more_floats(asked, accuracy, outlook)
