@@ -31,7 +31,7 @@ class Prospect:
 class Outlook:
     """What the quantiser knows of the ways that it did not go."""
 
-    calibration_loss: float = 0  # As a share of the limit, on the samples that it saw.
+    calibration_loss: float = 0  # As a share of the limit, or 0 if too few samples told.
     prospects: Sequence[Prospect] = ()  # For the part that loses most.
     float_microseconds: float = 0
 
@@ -57,8 +57,8 @@ def _changes(
         yield "leaving out --ranges"
     count = max(_FEWEST_SURE, 2 * len(job.samples))
     more = f"{count} typical samples, prepared as on the board"
-    if is_overfitted := outlook.calibration_loss <= NEAR_THE_LIMIT:
-        yield f"{more}, which costs no time on the chip: the calibration samples lose far less"
+    if is_overfitted := 0 < outlook.calibration_loss <= NEAR_THE_LIMIT:
+        yield f"{more}, which costs no time on the chip: the calibration samples lose less"
     yield from _more_floats(asked, accuracy, outlook)
     if target.precisions[0] != "int8" and chip.float_products:
         time = _times(outlook.float_microseconds, accuracy)

@@ -65,7 +65,8 @@ def test_few_samples_are_still_judged(count):
     """One scale for both features drowns the second, which is all that the model reads."""
     source = model("float[1,2] x", "y = Gemm(x, w)", w=np.float32([[0, 0], [1, -1]]))
     rows = [{"x": normal(1, 2, seed=seed) * np.float32([3000, 1])} for seed in range(count)]
-    assert quantize(source, "rk3588", rows).report.exit_code in (5, 6)
+    report = quantize(source, "rk3588", rows).report
+    assert report.exit_code in (5, 6) and "samples lose less" not in report.accuracy.advice
 
 
 def test_whole_numbers_take_every_sample_to_settle():
