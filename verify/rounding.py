@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from ..irgraph.query import Array
+from ..irgraph.query import Array, static_shape
 from .inputs import Sample
 from .interpreter import Disturb
 from .models import Runnable
@@ -36,6 +36,19 @@ def to_short(data: Array, precision: str, stretch: float = 1.0) -> Array:
         return np.asarray(np.where(exact, data, rounded), data.dtype)
 
 
+def _place_in_map(value: ir.Value, data: Array) -> Array | None:
+    """For a DeformConv's offsets: how far each pixel is from the map's centre, as (y, x) pairs.
+
+    A chip rounds the position that it samples, which is far larger than the offset alone.
+    """
+    uses = [node for node, index in value.uses() if node.op_type == "DeformConv" and index == 2]
+    if not uses or data.ndim != 4 or (sizes := static_shape(uses[0].inputs[0])) is None:
+        return None
+    axes = [np.linspace(-n / 2, n / 2, count) for n, count in zip(sizes[2:], data.shape[2:])]
+    pairs = np.stack(np.meshgrid(*axes, indexing="ij")).astype(data.dtype)
+    return np.tile(pairs, (data.shape[1] // 2, 1, 1))
+
+
 def _short(run: int, precision: str) -> Disturb:
     live: set[ir.Value] = set()  # Values that depend on the inputs' data, not only their shapes.
 
@@ -51,7 +64,10 @@ def _short(run: int, precision: str) -> Disturb:
             live.add(value)
         elif data.size <= _FEW or is_setting(value):
             return data
-        return to_short(data, precision, 1 + run / 7)
+        origin = _place_in_map(value, data)
+        if origin is None:
+            return to_short(data, precision, 1 + run / 7)
+        return np.asarray(to_short(data + origin, precision, 1 + run / 7) - origin, data.dtype)
 
     return disturb
 

@@ -49,7 +49,7 @@ def test_a_missing_toolchain_says_how_to_get_it(empty_cache, capsys):
     with pytest.raises(ToolchainError, match="npuopt toolchain install tpu-mlir"):
         compiler_for("bm1684")
     assert run("list") == 0
-    assert capsys.readouterr().out.count("not installed") == 3
+    assert capsys.readouterr().out.count("not installed") == 4
 
 
 def test_an_install_counts_only_once_it_is_marked(empty_cache):

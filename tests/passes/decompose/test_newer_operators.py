@@ -287,3 +287,16 @@ def test_output_padding_of_a_volume(size, pad, gap, extra):
     model = one("ConvTranspose", (1, 2, 2, 3, 2), weight, output_padding=[1, 0, extra], **window)
 
     mends(crop_less_at_the_end, model, "rk3588")
+
+
+@pytest.mark.vendor
+def test_a_deform_conv_agrees_in_fp16_though_its_positions_round(installed, tmp_path):
+    net = ModelBuilder(19)
+    x = net.input((1, 4, 48, 48))
+    offsets = net.conv(x, net.weight(18, 4, 1, 1) / 4)
+    model = net.finish(net.op("DeformConv", x, net.weight(4, 4, 3, 3), offsets, pads=[1] * 4))
+    options = {"output": tmp_path / "m.onnx", "compile": npuopt.CompileOptions()}
+
+    report = npuopt.optimize(model, installed("rk3588"), **options).report
+
+    assert report.exit_code == 0 and report.compilation.outputs[0].error < 0.02

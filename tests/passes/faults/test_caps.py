@@ -71,4 +71,6 @@ def test_other_scales_stay_after_the_clip(steps):
 def test_a_relu_after_a_cap_goes(low, stays):
     model = model_of(chain(conv, one("Clip", low, 6.0), one("Relu")))
 
-    assert ("Relu" in op_types(npuopt.optimize(model, "bm1684").model)) == stays
+    assert (
+        "Relu" in op_types(npuopt.optimize(model, "bm1684", skip=["restore-layers"]).model)
+    ) == stays
