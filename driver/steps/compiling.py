@@ -13,17 +13,16 @@ from ..fitted import Fitted
 from ..job import Job
 from ..settings import Settings
 from ..yardstick import Yardstick
+from .agreement import has_parted
 from .part_build import PartBuild
 from .quantizing import Scaled
 from .simulating import Answers
 from .timing import advice_on_cores
 
-_MEASURED = (
-    16,
-    64,
-)  # Samples for the simulator's own answers. The second, if the first settle nothing.
-# Sees a build that parts from its Q/DQ model, and says whether it will be made anew.
-Rerouting = Callable[[PartBuild], bool]
+# Samples for the simulator's own answers. The second, if the first settle nothing.
+_MEASURED = (16, 64)
+# Sees a build that parts from its Q/DQ model, and whether to bisect. True if it will be made anew.
+Rerouting = Callable[[PartBuild, bool], bool]
 
 
 @dataclass(frozen=True)
@@ -92,9 +91,12 @@ def _built(
 
     is_vendors = asked.precision in INTEGERS and made is None
     build = attempt(_MEASURED[0] if is_vendors else 0)
-    if made and build.has_parted and reroutes and reroutes(build):
+    if made and build.has_parted and reroutes and reroutes(build, False):
         return build
     for count in _MEASURED:
         if count > build.measured and build.is_unsettled:
             build = attempt(count)
+    # With no layer wrong alone, roundings may only have drifted. So good answers settle it.
+    if made and reroutes and not build.result.checked and has_parted(build.result.outputs):
+        reroutes(build, True)
     return build

@@ -25,7 +25,7 @@ from ..fitted import Fitted
 from ..job import Job
 from ..settings import Settings
 from ..yardstick import Yardstick
-from .agreement import are_apart, has_parted
+from .agreement import are_apart
 from .compiling import Compiled, compile_parts
 from .part_build import PartBuild
 from .quantizing import Scaled, quantize_parts
@@ -45,12 +45,10 @@ def quantize_and_compile(
     barred: dict[str, FusedLayer] = {}
     notes: list[str] = []
 
-    def reroutes(build: PartBuild) -> bool:
+    def reroutes(build: PartBuild, bisects: bool) -> bool:
         with Compiler(build.target, build.backend) as compiler:
             probe = _Probe(build, compiler)
-            wrong = probe.wrong_alone()
-            if not wrong and has_parted(build.result.outputs):
-                wrong = [probe.first_apart()]
+            wrong = [probe.first_apart()] if bisects else probe.wrong_alone()
         cures = [layer for each in wrong for layer in probe.cures(each)]
         barred.update({layer.name: layer for layer in cures})
         if wrong and not cures:
