@@ -11,8 +11,6 @@ from .backend import Backend, LoggedError
 
 _LONGEST = 240
 _ESCAPES = re.compile(r"\x1b\[[0-9;]*[A-Za-z]|[\x00-\x08\x0b-\x1f]")
-# Frames that only pass an error on, and so do not say where it arose.
-_RELAYS = re.compile(r"rknn_log|IRGraph\.|^<|^_os_system|^_run_|NoneAndRaise")
 
 
 @dataclass(frozen=True)
@@ -31,7 +29,7 @@ def explain(log: str, status: int, backend: Backend) -> LoggedError:
     """Why a step failed, given its part of the log."""
     # Of several commands, only the last one failed.
     log = re.split(r"^(?:\$ |\[Success\]: ).*", log, flags=re.MULTILINE)[-1]
-    found = backend.read_crash(log) or _abort(log) or _exception(log)
+    found = backend.read_crash(log) or _abort(log) or _exception(log, backend.relays)
     return found or backend.logged_error(log) or _last_resort(log, status)
 
 
@@ -70,7 +68,7 @@ def _abort(log: str) -> LoggedError | None:
     return None
 
 
-def _exception(log: str) -> LoggedError | None:
+def _exception(log: str, relays: str) -> LoggedError | None:
     """The last Python exception, and the function that raised it."""
     pattern = r"^(?:E \w+: )?([\w.]*(?:Error|Exception|Fail|InvalidGraph|InvalidArgument)\b.*)"
     raised = [m for m in re.finditer(pattern, log, re.MULTILINE) if "Traceback (most" not in m[1]]
@@ -78,7 +76,7 @@ def _exception(log: str) -> LoggedError | None:
         return None
     last = raised[-1]
     trace = log[: last.start()].rpartition("Traceback (most")[2]
-    frames = [f for f in re.findall(r'", line \d+, in (\S+)', trace) if not _RELAYS.search(f)]
+    frames = [f for f in re.findall(r'", line \d+, in (\w\S*)', trace) if not re.search(relays, f)]
     what = last[1]
     if ":" not in what:  # A bare assertion: its line of source is all there is.
         what += ": " + trace.strip().rpartition("\n")[2]

@@ -40,6 +40,7 @@ class Toolchain(Tool):
     known_errors: tuple[KnownError, ...] = ()  # Those that no limit's row has.
     # The ranges that a build leaves. Copied to kept.NAME, they stand for the samples in the next.
     calibration_file = ""
+    relays = "^$"  # Matches its functions that pass an error on, and do not say where it arose.
     refusal = ""  # What its simulator logs when the runtime would not load the file.
 
     def platform(self, target: Target) -> str:

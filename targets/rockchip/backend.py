@@ -25,6 +25,7 @@ class Rockchip(Backend):
     suffix = ".rknn"
     normalizes_images = True
     refusal = "RKNN_ERR_MODEL_INVALID"
+    relays = r"rknn_log|IRGraph\.|^_run_"
     own_options: Mapping[str, str] = {
         "target_platform": "-t",
         "mean_values": "--mean",

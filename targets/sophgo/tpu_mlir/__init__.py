@@ -33,6 +33,7 @@ class TpuMlir(Backend):
     version = "1.30.2"
     python = "3.10"
     known_errors = KNOWN_ERRORS
+    relays = "^_os_system|^_run_|NoneAndRaise"
     platforms = ("bm1684", "bm1684x", "bm1688", "bm1690", "cv181x", "cv186x")
     chip_suffixes: Mapping[str, str] = {"cv181x": ".cvimodel"}
     own_options: Mapping[str, str] = {
