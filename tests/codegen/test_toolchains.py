@@ -147,8 +147,7 @@ class RKNN:
 """
 BUILDS = """
 import sys
-from npuopt.codegen import Compiler
-from npuopt.targets import get_target
+from npuopt.targets import compiler_for
 with compiler_for("rk1808") as compiler:
     compiler.build(sys.argv[1])
 """

@@ -76,4 +76,4 @@ def test_one_folder_brings_a_chip_a_fault_a_cost_and_a_build(tmp_path):
 
     assert done.returncode == 0, done.stdout + done.stderr
     assert op_types(onnx.load(tmp_path / "m.toy1.toy", format="protobuf")) == ["Mul"]
-    assert "Estimated time: FP32 1 ms -> 1 ms" in done.stdout
+    assert "Time: 1 ms in FP32" in done.stdout

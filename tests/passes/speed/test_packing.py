@@ -103,4 +103,4 @@ def test_a_large_spatial_gate_is_left_unpacked():
     body = "t = Conv<pads=[1,1,1,1]>(x, w) s = Sigmoid(t) y = Mul(x, s)"
     before = model("float[1,4,128,128] x", body, w=(1, 4, 3, 3))
     chip = WIDE.derive("gated", add=[max_cpu_gate.at(8192, source="a test")])
-    assert_declines(pack_pixels, before, "large gate", target=chip)
+    assert_declines(pack_pixels, before, "too large a gate", target=chip)
