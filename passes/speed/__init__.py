@@ -111,6 +111,7 @@ SHORTEN_HEADS = _pass(
     heads.decode_each_map,
     heads.collapse_linear_layers,
     heads.join_maps_before_channels,
+    heads.join_tables_as_maps,
 )
 SPLIT_DILATIONS = _pass(
     "split-dilations",

@@ -175,3 +175,16 @@ def join_maps_before_channels(node: ir.Node, new: Builder) -> Replacement:
     columns = [new.concat([*map(in_rows, column)], 2) for column in zip(*maps)]
     joined = new.reshape(new.concat(columns, 1), shape(node.outputs[0]))
     return faster({node.outputs[0]: joined}, new)
+
+
+@rule("Concat")
+def join_tables_as_maps(node: ir.Node, new: Builder) -> Replacement:
+    """Join an SSD head's tables as maps of one channel, so that anchors are not channels."""
+    tables, (joined,) = operands(node), node.outputs
+    reshapes = [reshape for table in tables if (reshape := producer(table, "Reshape"))]
+    if rank(joined) != 3 or axis_of(node) != 1 or len(reshapes) < len(tables):
+        return None
+    group, (batch, _, width) = new.target.engine.channel_group, shape(joined)
+    require(any(shape(x)[1] % group for x in tables[:-1]), "its rows fill whole groups of channels")
+    maps = [new.reshape(operand(x), (batch, 1, shape(x.outputs[0])[1], width)) for x in reshapes]
+    return faster({joined: new.reshape(new.concat(maps, 2), shape(joined))}, new)

@@ -145,8 +145,12 @@ def reshaped_for_concat(node: ir.Node, lane: int) -> int:
 
 
 def weights_of_concat(node: ir.Node, lane: int) -> int:
-    """A Concat of channels that end within a group runs as a one-hot Conv, with so many weights."""
-    if rank(node.outputs[0]) != 4 or axis_of(node) != 1:
+    """A Concat of channels that end within a group runs as a one-hot Conv, with so many weights.
+
+    The compiler takes the rows of reshaped tables for channels.
+    """
+    are_tables = rank(node.outputs[0]) == 3 and all(producer(x, *RESHAPES) for x in operands(node))
+    if not (are_tables or rank(node.outputs[0]) == 4) or axis_of(node) != 1:
         return 0
     *others, last = (shape(part)[1] for part in operands(node))
     stored = sum(count + -count % lane for count in (*others, last))

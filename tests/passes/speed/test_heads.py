@@ -1,5 +1,6 @@
 """A detector's head in few layers."""
 
+import numpy as np
 import pytest
 from engines import EAGER, NARROW, RELUCTANT
 from hypothesis import given
@@ -8,7 +9,7 @@ from speed_blocks import conv, detector_head
 from text_models import model
 
 from npuopt.passes.speed import heads
-from npuopt.testing import assert_declines, assert_rewrites, builders, op_types
+from npuopt.testing import ModelBuilder, assert_declines, assert_rewrites, builders, op_types
 
 RULES = [heads.decode_each_map, heads.collapse_linear_layers, heads.join_maps_before_channels]
 
@@ -45,6 +46,34 @@ def test_maps_are_joined_before_their_channels(net, sides, batch):
     before = net.finish(net.concat(flat, 2))
     after = assert_rewrites(heads.join_maps_before_channels, before, target=EAGER).model
     assert op_types(after)[-2:] == ["Concat", "Reshape"]
+
+
+def ssd_head(net, batch, sides):
+    maps = [net.input((batch, 12, side, side)) for side in sides]
+    turned = [net.op("Transpose", x, perm=[0, 2, 3, 1]) for x in maps]
+    tables = [net.reshape(x, (batch, 3 * side * side, 4)) for x, side in zip(turned, sides)]
+    return net.finish(net.concat(tables, 1))
+
+
+@given(
+    builders(), st.integers(1, 2), st.lists(st.sampled_from([15, 19, 25]), min_size=2, max_size=3)
+)
+def test_long_tables_are_joined_as_maps(net, batch, sides):
+    before = ssd_head(net, batch, sides)
+    after = assert_rewrites(heads.join_tables_as_maps, before, target="rk3588").model
+    assert op_types(after)[-2:] == ["Concat", "Reshape"]
+
+
+def test_tables_of_whole_groups_of_channels_are_joined_as_they_are():
+    before = ssd_head(ModelBuilder(13), 1, [16, 8])
+    assert_declines(heads.join_tables_as_maps, before, "whole groups", target="rk3588")
+
+
+@pytest.mark.parametrize(("last", "axis"), [("Relu(f)", 1), ("Reshape(x, flat)", 2)])
+def test_other_concats_are_no_ssd_head(last, axis):
+    body = f"f = Reshape(x, flat) g = {last} y = Concat<axis={axis}>(f, g)"
+    before = model("float[1,25,25,12] x", body, flat=np.int64([1, 1875, 4]))
+    assert_declines(heads.join_tables_as_maps, before, target="rk3588")
 
 
 decode, collapse, join = RULES
