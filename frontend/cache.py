@@ -10,6 +10,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -25,6 +26,7 @@ from ..verify.inputs import Sample, made_up_samples, table_rows
 from ..verify.interpreter import interpret
 from ..verify.metric import MODEL_TOLERANCE
 from ..verify.models import Runnable
+from ..verify.noise import jitter
 from ..verify.runtime import CannotRun
 from ..verify.tally import difference
 from .interface import bind_inputs, describe
@@ -237,10 +239,12 @@ def _check(
     for step in range(length):
         progress("Checking the cache against the original", step / length)
         sample = {str(value.name): _varied(value, last, random) for value in given}
-        want = original.run(sample | growth.at(step, last) | grown)
-        got = fixed.run(sample | kept)
+        feeds = sample | growth.at(step, last) | grown
+        want, got = original.run(feeds), fixed.run(sample | kept)
+        # A longer Softmax sums in another order, which shows in a logit that is near zero.
+        rerun = partial(_disturbed, original, feeds, names)
         found = difference(
-            [want[x] for x in names], [got[x] for x in names], names, MODEL_TOLERANCE
+            [want[x] for x in names], [got[x] for x in names], names, MODEL_TOLERANCE, rerun
         )
         if not found.agrees:
             raise CheckError(
@@ -250,6 +254,11 @@ def _check(
             )
         grown = {name: want[source] for name, source in growth.pairs.items()}
         kept = {name: got[source] for name, source in pairs.items()}
+
+
+def _disturbed(original: Runnable, feeds: Sample, names: Sequence[str], seed: int) -> list[Array]:
+    results = original.interpret(feeds, jitter(seed))
+    return [results[name] for name in names]
 
 
 def _varied(value: ir.Value, last: Sample, random: np.random.Generator) -> Array:

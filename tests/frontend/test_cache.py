@@ -47,6 +47,13 @@ def test_a_cache_that_a_mask_cannot_hide_is_refused():
         npuopt.optimize(decoder(mixing=mixing), "rk3588", cache_length=6)
 
 
+def test_a_sum_in_another_order_is_no_difference():
+    mixing = """u = Softmax(biased)  total = ReduceSum(u)  rest = Sub(total, unit)
+        gain = Constant<value_float=3000.0>()  loud = Mul(rest, gain)  by = Add(loud, unit)
+        w = Mul(u, by)"""
+    assert npuopt.optimize(decoder(mixing=mixing), "rk3588", cache_length=12).report.legal
+
+
 def test_each_line_of_text_is_a_sequence(tmp_path):
     pytest.importorskip("tokenizers")
     (tmp_path / "lines.txt").write_text("the cat sat on a mat\ncat\n")
