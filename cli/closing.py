@@ -37,6 +37,8 @@ def print_closing(report: Report, reports: Sequence[Path], console: Console) -> 
             estimate += (
                 f" ({milliseconds(time.after / report.batch)} for each of {report.batch} samples)"
             )
+        if report.transcripts:
+            estimate += " for each token"
         say(console, f"  Time: {estimate}, as an estimate. No board has run it.")
     if advice := deciding.advice or _next_step(report):
         say(console, f"  Next: {advice}")
@@ -52,7 +54,9 @@ def precision_of(report: Report) -> str:
 def accuracy_of(report: Report) -> str:
     """The worst that was measured of the last thing that the run made."""
     done, measured = report.compilations, Accuracy()
-    if done and all(each.losses for each in done):
+    if report.transcripts:
+        measured.take([report.transcripts])
+    elif done and all(each.losses for each in done):
         measured.take([loss for each in done for loss in each.losses])
     elif report.accuracy:
         measured = report.accuracy
@@ -71,6 +75,8 @@ def _next_step(report: Report) -> str:
     if report.exit_code:
         advice = [each.advice for each in (*report.compilations, report.accuracy) if each]
         return next(filter(None, [*advice, *(each.advice for each in report.blockers)]), "")
+    if report.transcripts:
+        return f"Run `python {report.bundle}/run.py --self-test FILE.wav` on the board."
     if report.bundle:
         return f"Run `make -C {report.bundle}/c`, then `c/run --self-test` on the board."
     if report.compilations:

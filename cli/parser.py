@@ -174,5 +174,7 @@ def _other_flags() -> str:
 
 
 def _add_model(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="an ONNX or PyTorch file")
+    parser.add_argument(
+        "model", metavar="MODEL", help="an ONNX or PyTorch file, or Whisper's folder"
+    )
     parser.add_argument("-t", "--target", required=True, help="a chip; see `npuopt targets`")

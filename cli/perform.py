@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from ..errors import InputError
 from ..frontend.sniff import identify
 from ..report.stored import Report
 from .call import Call
@@ -15,7 +16,12 @@ from .summary import print_run
 
 
 def perform(call: Call) -> list[Report]:
-    """Build, save the reports and tell the user. There is a report for each size."""
+    """Build, save the reports and tell the user. There is a report for each size or model."""
+    if call.model.is_dir():
+        from ..frontend.whisper import is_whisper
+
+        if is_whisper(call.model):
+            return _perform_whisper(call)
     identify(call.model)
     earlier, console = EarlierRuns.of(call), make_console()
     if earlier and (repeated := earlier.repeat()):
@@ -25,10 +31,27 @@ def perform(call: Call) -> list[Report]:
         reports = _build(call, earlier)
     for index, report in enumerate(reports):
         paths = _sized(call.reports, call.sizes[index]) if call.sizes else call.reports
-        for path in paths:
-            report.save(path)
-        print_run(report, paths, console, is_verbose=call.is_verbose)
+        _tell(report, paths, call)
     return reports
+
+
+def _perform_whisper(call: Call) -> list[Report]:
+    from ..driver.whisper import MODELS, of_model, optimize_whisper
+
+    if call.sizes:
+        raise InputError("--size does not apply to Whisper's export. Leave it out.")
+    with watching() as progress:
+        options = call.options | {"output": call.output, "progress": progress}
+        reports = optimize_whisper(call.model, call.target, **options)
+    for name, report in zip(MODELS, reports):
+        _tell(report, [of_model(path, name) for path in call.reports], call)
+    return reports
+
+
+def _tell(report: Report, paths: Sequence[Path], call: Call) -> None:
+    for path in paths:
+        report.save(path)
+    print_run(report, paths, make_console(), is_verbose=call.is_verbose)
 
 
 def _build(call: Call, earlier: EarlierRuns | None) -> list[Report]:

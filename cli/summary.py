@@ -35,6 +35,8 @@ def print_run(
     elif report.state:
         for loss in report.state.losses:
             say(console, f"Over whole sequences, with the state rounded, {loss.verdict}: {loss}")
+    if (found := report.transcripts) and found.samples:
+        say(console, f"On {found.samples} clips in the simulator, {found.verdict}: {found}")
     print_closing(report, reports, console)
 
 

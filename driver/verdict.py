@@ -65,6 +65,9 @@ def _evidence(report: Report) -> Iterator[Evidence]:
     elif state and any(loss.verdict != GOOD for loss in state.losses):
         advice = report.accuracy.advice if report.accuracy else "Try a finer --quantize."
         yield _of_losses(state.losses, f"Over whole sequences, the model for {target}", advice)
+    if report.transcripts:
+        advice = "Try a finer --quantize, or a longer --cache-length if that cut the text."
+        yield _of_losses([report.transcripts], f"In the simulator, the bundle for {target}", advice)
 
 
 def _of_range(fault: RangeFault) -> Evidence:

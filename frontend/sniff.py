@@ -96,7 +96,8 @@ def _folder(path: Path) -> str:
         return "an unpacked PyTorch file. Give the file as it was downloaded, without unzipping it."
     suffixes = (".onnx", ".tflite", ".pt", ".pth", ".pt2", ".safetensors")
     models = sorted(entry for entry in path.iterdir() if entry.suffix.lower() in suffixes)
-    return "a folder. Give the model file" + (f", such as {models[0]}." if models else ".")
+    example = f", such as {models[0]}" if models else ""
+    return f"a folder. Give the model file{example}. Only Whisper's export is built as a folder."
 
 
 def _identify(file: IO[bytes], size: int) -> FileInfo:

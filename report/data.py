@@ -9,6 +9,7 @@ from pathlib import Path
 
 from .accuracy import Accuracy, CarriedState
 from .compilation import Compilation
+from .losses import Loss
 from .record import Record
 from .verdict import RunVerdict
 
@@ -250,6 +251,7 @@ class RunRecord:
     exit_code: int = 1  # What the command line returns for this run.
     state: CarriedState | None = None
     batch: int = 1  # What --batch asked for. Times are of a whole batch.
+    transcripts: Loss | None = None  # Of a decoder, with its encoder, in the simulator.
 
     @property
     def rewrites(self) -> list[Rewrite]:

@@ -222,7 +222,7 @@ def _lack(evidence: _Evidence) -> str:
     return evidence.task.lack(_joined(evidence.tallies))
 
 
-def _spread(loss: Callable[[Tallies], float], samples: Sequence[Tallies]) -> float:
+def standard_error(loss: Callable[[Tallies], float], samples: Sequence[Tallies]) -> float:
     """The standard error of a loss, by the jackknife. Neighbours in time are left out together."""
     groups = min(len(samples), _GROUPS)
     if groups < 2:
@@ -243,7 +243,7 @@ def _judge(evidence: _Evidence, limit: float, calibrated: bool) -> Loss:
         return replace(blank, why=f"{lack}. Give --data that holds what the model looks for")
     points = task.loss(tallies)
     # A few samples may agree by chance, so one more is supposed that is off by the whole loss.
-    margin = SURE * math.hypot(_spread(task.loss, evidence.tallies), points / count)
+    margin = SURE * math.hypot(standard_error(task.loss, evidence.tallies), points / count)
     if calibrated or not isinstance(task, Values):
         margin = math.hypot(margin, task.unseen(tallies))
     return revised(replace(blank, figures=task.figures(tallies)), points, margin)

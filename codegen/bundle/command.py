@@ -8,6 +8,7 @@ import os
 import re
 import sys
 import zipfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -204,12 +205,16 @@ def _run(args: argparse.Namespace) -> int:
 def main() -> None:
     """Exits 0, or 1 if the self-test fails, or 2 if it cannot run."""
     args = _parser().parse_args()
-    if not args.serve:
-        # The runtimes print to stdout too. That goes to stderr, so that --json stays clean.
-        sys.stdout = os.fdopen(os.dup(1), "w", buffering=1, encoding="utf-8")
-        os.dup2(2, 1)
+    exit_with(lambda: _serve(args.serve) if args.serve else _run(args))
+
+
+def exit_with(run: Callable[[], int]) -> None:
+    """End with the code that `run` gives, or with 2 and one message."""
+    # The runtimes print to stdout too. That goes to stderr, so that --json stays clean.
+    sys.stdout = os.fdopen(os.dup(1), "w", buffering=1, encoding="utf-8")
+    os.dup2(2, 1)
     try:
-        sys.exit(_serve(args.serve) if args.serve else _run(args))
+        sys.exit(run())
     except ModuleNotFoundError as error:
         name = str(error.name).partition(".")[0]
         message = f"This Python has no {name}. Install {PACKAGES.get(name, name)}."

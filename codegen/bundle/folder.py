@@ -5,18 +5,19 @@ from __future__ import annotations
 import hashlib
 import json
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from ...errors import InputError
-from ...files import require_writable
+from ...files import digest_of, require_writable
 from ...rewrite.target import Target
 from ..backend import Backend
 from .constants import constants_text
 from .probes import TEST_PICTURE, write_test_picture
 from .script import runner_text
-from .sessions import MANIFEST_VERSION
+from .sessions import MANIFEST_VERSION, read_manifest
+from .transcriber import TOKEN_TEXTS
 
 C_SOURCES = Path(__file__).with_name("c")
 
@@ -40,8 +41,9 @@ def _is_bundle(folder: Path) -> bool:
         manifest = json.loads((folder / "manifest.json").read_bytes())
     except (OSError, ValueError):
         return False
-    keys = {"version", "chip", "toolchain", "sizes", "sha256"}
-    return isinstance(manifest, dict) and keys <= manifest.keys()
+    keys = manifest.keys() if isinstance(manifest, dict) else set()
+    is_ours = {"version", "chip", "toolchain", "sha256"} <= keys
+    return is_ours and ("sizes" in keys or "speech" in keys)
 
 
 def write_runners(folder: Path, backend: Backend, target: Target) -> dict[str, Any]:
@@ -62,6 +64,18 @@ def write_runners(folder: Path, backend: Backend, target: Target) -> dict[str, A
         "library": runtime and runtime.library,
         "test_picture": TEST_PICTURE,
     }
+
+
+def write_transcriber(
+    folder: Path, backend: Backend, rules: Mapping[str, Any], texts: Sequence[bytes]
+) -> None:
+    """Make one bundle of the two in its folders encoder/ and decoder/."""
+    (folder / "run.py").write_text(runner_text(backend, transcribes=True), encoding="utf-8")
+    (folder / TOKEN_TEXTS).write_text(json.dumps([text.hex() for text in texts]))
+    decoder = read_manifest(folder / "decoder")
+    manifest = {key: decoder[key] for key in ("version", "chip", "toolchain")}
+    manifest |= {"speech": rules, "sha256": {TOKEN_TEXTS: digest_of(folder / TOKEN_TEXTS)}}
+    (folder / "manifest.json").write_text(json.dumps(manifest, indent=1) + "\n")
 
 
 def _needed_files(manifest: Mapping[str, Any]) -> Iterator[str]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 from pathlib import Path
 
-from ...frontend import pixels
+from ...frontend import log_mel, pixels
 from ...tasks import decoder_source
 from ..backend import Backend
 
@@ -16,6 +16,13 @@ _HEAD = '''"""Runs the model in this folder. It needs numpy, and nothing of npuo
     python run.py picture.jpg      print the model's answers
 
 In a program: `with run.Model() as model: answers = model.answers("picture.jpg")`.
+'''
+_TRANSCRIBER_HEAD = '''"""Transcribes speech. It needs numpy, and nothing of npuopt, which wrote it.
+
+    python run.py --self-test      compare this board with the simulator
+    python run.py speech.wav       print the text
+
+In a program: `with run.Transcriber() as whisper: text = whisper.transcribe("speech.wav")["text"]`.
 '''
 
 
@@ -34,9 +41,13 @@ def _with_quoted_annotations(text: str) -> str:
     return b"".join(lines).decode()
 
 
-def runner_text(backend: Backend) -> str:
+def runner_text(backend: Backend, *, transcribes: bool = False) -> str:
     """The sources and the decoders, without their imports of each other."""
     own = [Path(__file__).with_name(f"{name}.py") for name in _MODULES]
+    head, main = _HEAD, "main"
+    if transcribes:
+        own += [Path(log_mel.__file__), Path(__file__).with_name("transcriber.py")]
+        head, main = _TRANSCRIBER_HEAD, "transcriber_main"
     imports: dict[str, None] = {}
     bodies, about = [decoder_source().strip()], ""
     for path in (Path(pixels.__file__), *own, backend.folder / "runtime.py"):
@@ -46,8 +57,8 @@ def runner_text(backend: Backend) -> str:
         imports |= dict.fromkeys(ast.unparse(x) for x in heads if _is_from_outside(x))
         bodies.append("\n".join(text.splitlines()[heads[-1].end_lineno :]).strip())
         about = str(ast.get_docstring(tree)).partition("\n\n")[2]
-    ending = 'if __name__ == "__main__":\n    main()\n'
-    return "\n\n\n".join([f'{_HEAD}{about}\n"""\n\n' + "\n".join(imports), *bodies, ending])
+    ending = f'if __name__ == "__main__":\n    {main}()\n'
+    return "\n\n\n".join([f'{head}{about}\n"""\n\n' + "\n".join(imports), *bodies, ending])
 
 
 def _is_from_outside(node: ast.Import | ast.ImportFrom) -> bool:

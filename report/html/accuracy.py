@@ -31,6 +31,13 @@ def accuracy_section(accuracy: Accuracy) -> Markup:
     )
 
 
+def transcripts_section(loss: Loss) -> Markup:
+    """The token errors of a bundle that transcribes."""
+    lead = f"Measured in the simulator on {count(loss.samples, 'clip')}, against the float model."
+    card = losses_card([loss], "Whisper's export")
+    return section("transcripts", "Transcripts", tag("p.lead", lead), card)
+
+
 def losses_card(losses: Sequence[Loss], recognised: str) -> Markup:
     """A row for each task."""
 

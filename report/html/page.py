@@ -10,7 +10,7 @@ from ..data import HostSplit, Outline, PredictedTime, Problem, RunRecord, by_tro
 from ..record import WarningNote
 from ..text import limits, milliseconds, samples, time_error
 from ..verdict import GOOD, LOST
-from .accuracy import accuracy_section
+from .accuracy import accuracy_section, transcripts_section
 from .compiled import compile_section, tuning_section
 from .markup import Content, Markup, count, figures, folded, section, sizes, table, tag
 from .passes import passes_section
@@ -36,6 +36,10 @@ def render(report: RunRecord) -> str:
         "Compiled model": (
             "compiled",
             report.compilations and compile_section(report.compilations),
+        ),
+        "Transcripts": (
+            "transcripts",
+            report.transcripts and transcripts_section(report.transcripts),
         ),
         "Tuning": ("tuning", report.tuning and tuning_section(report.tuning)),
         "Rewrites": ("rewrites", passes_section(report.passes)),

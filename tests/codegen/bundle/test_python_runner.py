@@ -208,8 +208,9 @@ def test_a_users_project_is_not_taken_for_a_bundle(tmp_path):
 
 
 @pytest.mark.parametrize("backend", BACKENDS, ids=lambda x: x.name)
-def test_the_runner_is_one_file_for_python_3_6(backend):
-    tree = ast.parse(runner_text(backend), feature_version=(3, 6))
+@pytest.mark.parametrize("transcribes", [False, True])
+def test_the_runner_is_one_file_for_python_3_6(backend, transcribes):
+    tree = ast.parse(runner_text(backend, transcribes=transcribes), feature_version=(3, 6))
 
     imports = [x for x in ast.walk(tree) if isinstance(x, ast.Import | ast.ImportFrom)]
     assert not any(getattr(x, "level", 0) or "npuopt" in ast.unparse(x) for x in imports)
