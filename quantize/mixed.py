@@ -66,6 +66,26 @@ def float_tail(network: Network, trap: Trap) -> set[FusedLayer]:
     return tail if all(may_float(network, each) for each in tail) else set()
 
 
+def islands(network: Network, integer: set[FusedLayer], timer: Timer) -> set[FusedLayer]:
+    """Light integer layers with floats all round, which save less time than their conversions take.
+
+    They would round a norm or a variance, and draw the compiler into rounding their neighbours.
+    """
+    from networkx.utils import UnionFind  # Slow to import, and most runs never get here.
+
+    joined = UnionFind(integer)
+    for layer in integer:
+        joined.union(layer, *integer.intersection(map(network.maker.get, layer.inputs)))
+
+    def is_island(group: set[FusedLayer]) -> bool:
+        ports = [value for layer in group for value in (*layer.inputs, *layer.outputs)]
+        is_inner = not any(value.is_graph_input() or value.is_graph_output() for value in ports)
+        is_light = all(may_float(network, layer) and not layer.linear for layer in group)
+        return is_inner and is_light and timer.added(integer, group) <= 0
+
+    return {layer for group in joined.to_sets() if is_island(group) for layer in group}
+
+
 def loss_shares(
     scheme: Scheme, runs: Sequence[Values], divergence: Divergence, done: Callable[[float], None]
 ) -> dict[FusedLayer, float]:

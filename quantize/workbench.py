@@ -19,7 +19,7 @@ from ..verify.runtime import Data
 from .equalise import equalise
 from .fit import Fitter, round_as_if_fitted, round_to_nearest
 from .gains import Gains
-from .mixed import float_tail, loss_shares
+from .mixed import float_tail, islands, loss_shares
 from .network import FusedLayer, Network, is_real
 from .pins import Pins
 from .ranges import Table
@@ -122,6 +122,8 @@ class Workbench:
             and not _has_mask(layer)
             and not any(v.name in brief.barred for node in layer.nodes for v in node.outputs)
         }
+        self.time = Timer(network, brief.target)
+        self.able -= islands(network, self.able, self.time)
         self.pictures = [
             value
             for value in graph.inputs
@@ -132,7 +134,6 @@ class Workbench:
             for trap in find_traps(graph, samples[:4])
             if trap.node.outputs[0].name not in brief.tasks.needed  # Clipping serves there.
         }
-        self.time = Timer(network, brief.target)
         self._previews: dict[Recipe, float] = {}
         self._counts: dict[tuple[bool, float | None], dict[ir.Value, Histogram]] = {}
 

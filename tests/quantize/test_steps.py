@@ -172,3 +172,15 @@ def test_memory_does_not_grow_with_the_samples(tmp_path):
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[1] < 1.1 * peaks[0]
+
+
+@pytest.mark.parametrize(("between", "is_rounded"), [("Add(p, tiny)", False), ("Conv(p, v)", True)])
+def test_a_light_layer_between_float_layers_stays_in_floats(between, is_rounded):
+    body = f"c = Conv(x, w) p = Pow(c, two) m = {between} r = Sqrt(m) y = Conv(r, u)"
+    weights = {"w": weight(4, 3, 1, 1), "v": np.abs(weight(4, 4, 1, 1)), "u": weight(4, 4, 1, 1)}
+    source = model(PICTURE, body, two=2.0, tiny=1e-3, **weights)
+
+    int8 = quantize(source, "rk3588", samples(3)).int8
+
+    readers = [node.op_type for node in int8.graph.node if "p" in node.input]
+    assert (readers == ["QuantizeLinear"]) == is_rounded
