@@ -42,6 +42,7 @@ from fault_models import (
     resize,
     rms_norm,
     scaled_outer_product,
+    scores_of_heads,
     shared_gate,
     shifted_copies,
     shuffle,
@@ -408,6 +409,14 @@ FAULTS = {
     ),
     "alternate columns": Fault(
         "unstrided_after_product", ("bm1684x",), alternate_columns, (1, 6, 16), is_end=True
+    ),
+    "keys of one head": Fault(
+        "unmoved_lone_head",
+        ("bm1684x",),
+        scores_of_heads(1),
+        (1, 24, 16),
+        precision="fp16",
+        is_end=True,
     ),
     "stacked gate": Fault("max_cpu_gate", RK, stacked_gate, (1, 9, 32, 32)),
     "shared dequantiser": Fault(

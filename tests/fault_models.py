@@ -144,6 +144,16 @@ def one_head(bias=False):
     return layers
 
 
+def scores_of_heads(heads):
+    def layers(net, x):
+        batch, tokens, width = shape(x)
+        keys = net.reshape(net.op("Sigmoid", x), (batch, tokens, heads, width // heads))
+        queries = net.reshape(x, (batch, heads, tokens, width // heads))
+        return net.op("MatMul", queries, net.transpose(keys, [0, 2, 3, 1]))
+
+    return layers
+
+
 def window_partition(net, x):
     windows = net.reshape(net.transpose(x, [0, 2, 3, 1]), (1, 2, 5, 2, 5, 16))
     return net.reshape(net.transpose(windows, [0, 1, 3, 2, 4, 5]), (4, 5, 5, 16))

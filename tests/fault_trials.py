@@ -5,7 +5,7 @@ from compiler_graphs import error, normal, run
 from npuopt.codegen import Request
 
 # Relative L2 errors. Rounding alone gives these models about 0.0005 in FP16, and 0.03 in INT8.
-BOUNDS = {None: 0.003, "int8": 0.1}
+BOUNDS = {None: 0.003, "fp16": 0.003, "int8": 0.1}
 
 
 def simulated_error(compiler, fault, model):

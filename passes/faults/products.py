@@ -23,7 +23,7 @@ from ...irgraph.query import (
     shape,
     used_once,
 )
-from ...irgraph.views import Conv, Window
+from ...irgraph.views import Conv, Window, permutation
 from ...rewrite.constraint import constraint
 from ...rewrite.rule import Builder, Replacement, rule
 from .gemms import reads_transpose
@@ -41,6 +41,31 @@ def give_product_a_batch(node: ir.Node, new: Builder) -> Replacement:
     left, right = operand(node), operand(node, 1)
     product = new.op("MatMul", new.reshape(left, (1, *shape(left))), right)
     return new.reshape(product, shape(node.outputs[0]))
+
+
+def _keys_of_one_head(product: ir.Node) -> ir.Value | None:
+    transpose = producer(product.inputs[1], "Transpose")
+    if transpose is None or permutation(transpose) != [0, 2, 3, 1]:
+        return None
+    leading = {shape(factor)[:-2] for factor in product.inputs}
+    return operand(transpose) if leading == {(shape(transpose.outputs[0])[0], 1)} else None
+
+
+@constraint("MatMul")
+def unmoved_lone_head(node: ir.Node) -> str | None:
+    """Attention with one head has no Transpose that moves the head's axis of the keys."""
+    return None if _keys_of_one_head(node) is None else "it has one"
+
+
+@rule("MatMul", mends=unmoved_lone_head)
+def drop_lone_head(node: ir.Node, new: Builder) -> Replacement:
+    """Multiply the queries and the keys of one head without the head's axis."""
+    if (keys := _keys_of_one_head(node)) is None:
+        return None
+    batch, tokens, _, width = shape(keys)
+    queries = new.reshape(operand(node), (batch, shape(node.inputs[0])[2], width))
+    turned = new.op("Transpose", new.reshape(keys, (batch, tokens, width)), perm=[0, 2, 1])
+    return new.reshape(new.op("MatMul", queries, turned), shape(node.outputs[0]))
 
 
 @constraint("Add")

@@ -65,3 +65,11 @@ def max_normalised_together(node: ir.Node, limit: int) -> str | None:
     first = axis_of(node) if is_op(node, "LayerNormalization") else 2
     count = math.prod(shape(node.inputs[0])[first:])
     return f"it takes {count:,}" if count > limit else None
+
+
+@constraint("InstanceNormalization", advice=ON_HOST)
+def max_deep_norm_map(node: ir.Node, limit: int) -> str | None:
+    """An InstanceNormalization of over 12 channels has at most {limit} pixels."""
+    _, channels, *sides = shape(node.inputs[0])
+    is_hit = len(sides) == 2 and channels > 12 and math.prod(sides) > limit
+    return f"it has {math.prod(sides):,}" if is_hit else None

@@ -40,7 +40,12 @@ from ...passes.faults.layouts import shuffle_between_maps
 from ...passes.faults.norms import fusable_norm, rms_norm_divides
 from ...passes.faults.operands import stored_factors
 from ...passes.faults.pieces import max_depthwise_map, max_odd_axis
-from ...passes.faults.products import batched_transposed_product, no_false_bias, no_reshaped_bias
+from ...passes.faults.products import (
+    batched_transposed_product,
+    no_false_bias,
+    no_reshaped_bias,
+    unmoved_lone_head,
+)
 from ...passes.faults.recurrent import forward_recurrence, max_gru_gate, no_skipped_recurrent_inputs
 from ...passes.faults.rows import max_cast_columns, max_elementwise_channels, max_norm_columns
 from ...passes.faults.transposed import (
@@ -181,6 +186,7 @@ BM1684_FAULTS = (
     TPU_MLIR.fault(rms_norm_divides, shows="`to be implemented` at `RMSNorm.cpp:17`"),
 )
 BM1684X_FAULTS = (
+    TPU_MLIR.fault(unmoved_lone_head, shows=f"{WRONG}, in FP16 and BF16"),
     TPU_MLIR.fault(unstrided_after_product, shows=WRONG, seen_in="interleaved rotary embeddings"),
     TPU_MLIR.fault(unpadded_volume, shows=WRONG, seen_in="a stereo network's hourglass"),
 )

@@ -51,7 +51,11 @@ from ....passes.faults.transposed import (
     ungrouped_volume,
     unpadded_volume,
 )
-from ....passes.faults.uncured import max_normalised_together, max_reshaped_output
+from ....passes.faults.uncured import (
+    max_deep_norm_map,
+    max_normalised_together,
+    max_reshaped_output,
+)
 from ....passes.faults.windows import (
     few_blank_rows,
     max_stride,
@@ -218,6 +222,7 @@ RK3588_FAULTS = (
     ),
 )
 SMALL_FAULTS = (
+    TOOLKIT2.fault(max_deep_norm_map, _FIELD, shows=_REGTASK),
     TOOLKIT2.fault(
         max_normalised_together, 2 * _FIELD, shows="`emitUnpack unsupport!`, or `REGTASK`"
     ),

@@ -177,6 +177,16 @@ def test_a_small_chip_refuses_a_norm_of_a_large_map():
     assert "max_normalised_together" in {each.constraint for each in npuopt.check(norm, "rv1106")}
 
 
+@pytest.mark.parametrize(
+    ("channels", "side", "fits"), [(24, 96, False), (12, 96, True), (24, 90, True)]
+)
+def test_a_small_chip_refuses_a_norm_of_a_deep_map(channels, side, fits):
+    inputs = f"float[1,{channels},{side},{side}] x"
+    norm = model(inputs, "y = InstanceNormalization(x, g, g)", 17, g=(channels,))
+
+    assert any(each.blocks for each in npuopt.check(norm, "rv1106")) != fits
+
+
 def test_a_small_chip_refuses_token_ids():
     lookup = model("int64[1,4] x", "y = Gather(table, x)", 17, table=(5000, 8))
 

@@ -10,6 +10,7 @@ from fault_models import (
     pool,
     recurrent,
     resample,
+    scores_of_heads,
     shared_gate,
 )
 from hypothesis import assume, given
@@ -189,6 +190,13 @@ def test_a_transposed_product_gains_a_batch(net, sizes, on_left):
     assert_rewrites(products.give_product_a_batch, model, target="bm1684")
 
 
+@given(builders(), shapes(3, min_size=2))
+def test_one_head_is_multiplied_without_its_axis(net, sizes):
+    model = net.finish(scores_of_heads(1)(net, net.input(sizes)))
+
+    assert_rewrites(products.drop_lone_head, model, target="bm1684x")
+
+
 @given(builders(), st.integers(2, 5), st.booleans(), st.booleans())
 def test_a_false_bias_is_subtracted(net, size, is_column, is_first):
     product = net.op("MatMul", net.input((size, 3)), net.weight(3, size))
@@ -261,6 +269,7 @@ LINEAR = chain(one("MatMul", (16, 4)), one("Add", (4,)))
         (gemms.gemm_as_matmul, "bm1684", one("Gemm", (8, 16), (8,), transB=1, alpha=2.0), ROWS),
         (gemms.rank_left_factor, "bm1684", one("MatMul", (1, 16, 8)), ROWS),
         (products.give_product_a_batch, "bm1684", one("MatMul", (16, 8)), ROWS),
+        (products.drop_lone_head, "bm1684x", scores_of_heads(2), (1, 6, 16)),
         (products.subtract_the_negative, "bm1684", LINEAR, ROWS),
         (arithmetic.softsign_by_reciprocal, "bm1684", beside("Div", one("Add", 1.0)), ROWS),
         (indices.reverse_by_gather, "bm1684", one("Slice", [-1], [-99], [1], [-1]), ROWS),
