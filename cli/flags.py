@@ -125,7 +125,7 @@ def keywords(args: argparse.Namespace, rows: Iterable[OptionRow]) -> dict[str, A
 def default_output(args: argparse.Namespace, ending: str) -> Path:
     """Beside the model, and named after it and the target."""
     model = Path(args.model)
-    if model.is_dir():
+    if model.name in ("", ".."):
         model = model.resolve()
     stem = model.name if model.is_dir() else model.stem
     return model.parent / f"{stem}.{file_name_of(args.target)}{ending}"

@@ -23,12 +23,15 @@ from whisper_models import (
 )
 
 from npuopt import Report
+from npuopt.codegen.bundle.folder import require_room
+from npuopt.driver.steps.transcribing import hear_in_simulator
 from npuopt.driver.verdict import judged
 from npuopt.driver.whisper import MODELS, _judged_together
 from npuopt.frontend.log_mel import log_mel
 from npuopt.frontend.whisper import read_export, write_encoder
 from npuopt.rewrite.bounds import Bounds
-from npuopt.tasks.transcripts import token_errors
+from npuopt.targets import get_backend
+from npuopt.tasks.transcripts import token_errors, unmeasured
 
 BUILD = "npuopt whisper -t rk3588 --data recordings --bundle asr"
 
@@ -68,11 +71,13 @@ def test_one_bundle_gives_the_float_models_transcripts(installed, cli, export):
     encoder.compilation.ok = False
     assert _judged_together(judged(encoder), decoder).exit_code == 4
 
-    # Transcripts that were not measured are no success, and replace no bundle.
-    manifest = Path("asr/manifest.json").read_bytes()
-    code, printed = cli(f"{BUILD} --cache-length 8 --no-simulate")
-    assert code == 6 and "Accuracy: not measured" in printed
-    assert Path("asr/manifest.json").read_bytes() == manifest and Path("asr.failed").is_dir()
+    backend = get_backend("rknn2")
+    require_room(Path("asr"), backend, [])  # A later run may replace it.
+    Path("asr/tokens.json").write_text("[]")
+    found, why = hear_in_simulator(Path("asr"), [spectrograms[0][None]], backend, 60)
+    assert not found and "tokens.json is missing or was changed" in why
+    decoder.transcripts = unmeasured(why, None)
+    assert judged(decoder).exit_code == 6
 
 
 def test_the_encoder_gives_the_keys_and_values_that_the_decoder_takes(export, tmp_path):
