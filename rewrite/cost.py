@@ -74,6 +74,7 @@ class CpuRates(NamedTuple):
 
     gather: float = 76.6  # For each index. What it picks is then copied.
     copy: float = 4.3  # From a Resize.
+    pad: float = 2.6  # From one board's log of a ResNet generator.
     other: float = 17.2
 
 

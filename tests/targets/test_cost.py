@@ -11,6 +11,7 @@ from npuopt.codegen.names import Origins
 from npuopt.frontend.source import Source
 from npuopt.irgraph.shapes import refresh
 from npuopt.targets import BUILT_IN
+from npuopt.targets.rockchip.cost.table import Row, row_time
 from npuopt.targets.rockchip.toolkit2.log import read_layer_table
 
 
@@ -62,6 +63,11 @@ def test_rk3588_is_near_a_board_that_is_not_in_the_fit(source, window, weight, m
         "rk3588", "fp16", f"float[{source}] x", f"y = Conv<{window}>(x, w)", w=weight
     )
     assert 1 / 1.3 < predicted / measured < 1.3
+
+
+def test_a_pad_on_the_cpu_takes_what_a_board_measured():
+    pad = Row("Pad", True, 2, ((1, 256, 64, 64),), (1, 256, 66, 66), 0, 2048)
+    assert row_time(pad, get_target("rk3588").engine) == pytest.approx(2840, rel=0.1)
 
 
 def test_a_tables_rows_are_copied_whole():

@@ -42,6 +42,7 @@ def row_time(row: Row, chip: RockchipCost) -> float:
         cpu = chip.cpu_rates
         rates = {
             "Gather": gather_rate(_picked(row), cpu),
+            "Pad": cpu.pad,
             "Resize": cpu.copy,
             "Reshape": chip.rates.load.reshaped,
         }
