@@ -29,11 +29,9 @@ class Request:
     calibration: Sequence[Sample] = ()
     mean: Sequence[float] = ()  # The compiled file computes (x - mean) / std itself.
     std: Sequence[float] = ()
-    is_folded: bool = False  # Whether the model does so already.
     ranges: Mapping[str, tuple[float, float]] = field(default_factory=dict)  # By tensor.
     feeds: Sequence[Sample] = ()  # For the simulator, which does not run without any.
     expected: Sequence[Sample] = ()  # The outputs for `feeds`. The script prints its errors.
-    probe: Sample | None = None  # Simulated after `feeds` and not judged. A bundle stores it.
     timeout: float = 1800  # Seconds, as is the next.
     simulation_timeout: float = 600
     # The tensors that an INT8 build computes in floats. With this, even if it is empty, `ranges`
@@ -43,6 +41,8 @@ class Request:
     cores: int | None = None  # How many of the NPU's cores share one run. None is the vendor's way.
     integer_io: bool = False  # Leave the conversion of inputs and outputs to the caller.
     vendor_options: Mapping[str, object] = field(default_factory=dict)
+    is_folded: bool = False  # Whether the model applies `mean` and `std` already.
+    probe: Sample | None = None  # Simulated after `feeds` and not judged. A bundle stores it.
 
     @property
     def simulated(self) -> list[Sample]:

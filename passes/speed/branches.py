@@ -195,7 +195,7 @@ def merge_separable(node: ir.Node, new: Builder) -> Replacement:
     if is_centred and (add := _shortcut_of(node.outputs[0], first.x)):
         same = np.eye(*weight.shape[:2]).reshape(weight.shape[:2] + (1,) * len(first.kernel))
         shortcut = within(same, Window.plain(same.shape[2:]), window)
-        candidates.append({add.outputs[0]: merged(weight + shortcut)})
+        candidates.insert(0, {add.outputs[0]: merged(weight + shortcut)})
     return fastest(candidates, new)
 
 

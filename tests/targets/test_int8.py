@@ -113,7 +113,7 @@ def test_the_simulator_keeps_a_transformer_with_loud_channels(installed, tmp_pat
     report = npuopt.optimize(encoder(), installed("rk3588"), **options).report
     assert report.exit_code == 0 and report.compilation["outputs"][0]["error"] < 0.05
     assert not any("went in a table" in note for note in report.compilation["notes"])
-    assert len(re.findall(r"Conv\w* +INT8", (tmp_path / "m.rknn.log").read_text())) == 4
+    assert len(re.findall(r"\bConv\w* +INT8", (tmp_path / "m.rknn.log").read_text())) == 4
 
 
 def test_an_edited_range_is_obeyed_before_a_product_over_tokens(installed, tmp_path):
