@@ -16,6 +16,7 @@ import npuopt
 from npuopt import Report
 
 BATCH, BATCH_CHIP = 4, "bm1684"
+_SLOW_SIMULATOR = "bm1684"  # It takes up to minutes for a picture, so the Q/DQ model is judged.
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,8 @@ def _ship(model: Trained, source: Path, chip: str, folder: Path) -> Report | Non
     report.unlink(missing_ok=True)
     call = [sys.executable, "-m", "npuopt", source, "-t", chip, *model.flags, "--compile"]
     call += ["--quantize", "int8", "--data", model.file.with_name("calibration")]
+    if chip == _SLOW_SIMULATOR:
+        call.append("--no-simulate")
     with (folder / "printed.txt").open("wb") as printed:
         places = ["-o", folder / "model.onnx", "--report", report]
         subprocess.run([*call, *places], stdout=printed, stderr=printed)
