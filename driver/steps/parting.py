@@ -32,6 +32,7 @@ from .quantizing import Scaled, quantize_parts
 from .shortening import shorten_weights
 
 _MOST_REBUILDS = 2
+_MOST_SECONDS = 120  # For one simulation. With every tensor shown, it can be far slower.
 # A right layer is off by a step where a rounding falls the other way, and by two or three where
 # the chip multiplies by a number of 8 bits.
 _TYPICAL_STEPS, _MOST_STEPS = 2, 8
@@ -95,7 +96,13 @@ class _Probe:
             for expected, found in zip(request.expected, build.build.outputs)
         ]
         feed = request.feeds[int(np.argmax(gaps))]
-        self.request = replace(request, feeds=[feed], expected=(), probe=None)
+        self.request = replace(
+            request,
+            feeds=[feed],
+            expected=(),
+            probe=None,
+            simulation_timeout=min(request.simulation_timeout, _MOST_SECONDS),
+        )
         self.sample = normalize(feed, build.feeds.by_input)
         self.unrounded_sample = feed if self.made.is_folded else self.sample
 

@@ -238,6 +238,11 @@ KNOWN_ERRORS = (
         "`build.py` keeps such layers in FP32",
     ),
     KnownError(
+        "in INT8 on bm1684, no message, and sums that stop short of their range",
+        "a constant added to a tensor of under half the result's step, as in PP-OCR's gates",
+        "`build.py` keeps such layers in FP32",
+    ),
+    KnownError(
         "in INT8 on bm1684, no message, and results that stop at half of their range",
         "a Conv, MatMul, Scale or Add with no Relu whose result is never negative, so is uint8",
         "`build.py` gives it a Relu, and `avoid-saturation` protects selecting Convs. For others"

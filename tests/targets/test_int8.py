@@ -67,6 +67,14 @@ def test_results_that_are_never_negative_keep_their_upper_half(installed, tmp_pa
     assert len(errors) == 3 and max(errors) < 0.01
 
 
+def test_a_constant_that_widens_the_range_is_added_without_overflow(installed, tmp_path):
+    body = "b = Conv(x, v) t = Tanh(b) y = Add(t, low)"
+    source = model(PICTURE, body, v=weight(8, 3, 1, 1), low=-5.0)
+    report = build(source, installed("bm1684"), tmp_path, max_slowdown=0)
+    assert report.compilation.outputs[0].error < 0.01
+    assert not any("parted" in note for note in report.notes)
+
+
 TRANSFORMER = """
     b = Conv(x, v) r = Reshape(b, flat) t = Transpose<perm=[0, 2, 1]>(r)
     q = MatMul(t, wq) s = MatMul(q, r) p = Softmax<axis=-1>(s) a = MatMul(p, t)

@@ -145,6 +145,23 @@ def avoid_saturation(tops: Dict[str, float]) -> List[str]:
     return floats
 
 
+def overflowing_sums(rows: Dict[str, List[float]]) -> List[str]:
+    """The additions of a constant whose sums would pass BM1684's 16 bits before they are shifted.
+
+    The shift is the longest that leaves the input's multiplier under 128.
+    """
+    parser: Any = importlib.import_module("tpu_mlir.python.utils.mlir_parser")
+    found = []
+    for op in parser.MlirParser("model.mlir").ops:
+        if op.type == "top.AddConst" and op.name in rows and op.opds[0] in rows:
+            (top_in, low_in, _), (top, low, _) = rows[op.opds[0]], rows[op.name]
+            steps_in, steps = (127 if least < 0 else 255 for least in (low_in, low))
+            shift = np.floor(np.log2(128 * (top / steps) / (max(top_in, 1e-30) / steps_in)))
+            if steps * 2**shift > 32767:
+                found.append(op.name)
+    return found
+
+
 def quantisation_flags(settings: Dict[str, Any]) -> List[str]:
     rows = calibration_rows(settings)
     with open("calibration_table", "w") as file:
@@ -159,6 +176,7 @@ def quantisation_flags(settings: Dict[str, Any]) -> List[str]:
     if not settings["ranges_are_complete"] and os.path.exists("shape_pattern_qtable"):
         modes.update({row[0]: row[1] for row in table_rows("shape_pattern_qtable")})
     if settings["chip"] == "bm1684":
+        modes.update(dict.fromkeys(overflowing_sums(rows), mode))
         tops = {name: row[0] for name, row in rows.items() if row[1] >= 0 and name not in modes}
         modes.update(dict.fromkeys(avoid_saturation(tops), mode))
     if modes:
