@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 from ....irgraph.kinds import operators
 from ....passes.board.npu_forms import aligned_channel_pad
@@ -40,7 +41,7 @@ _TRACKER = "reported: github.com/airockchip/rknn-toolkit2/issues/"
 
 # Operator List 2.3.2, 4.1, in the spelling of the compiler's table. The runtime refuses any other
 # with "unsupport cpu ... op", as its tracker shows for Transpose (145) and Min (482).
-# Release 2.3.2 also runs exNorm (measured), which older ones refuse.
+# Release 2.3.2 also runs exNorm (measured), which a model has only if its limit was lifted.
 SMALL_RUNTIME = operators("""
     Concat DataConvert Div Exp Gather ReduceL2 ReduceMax Reshape ScatterND Softmax exDataConvert
     exLayerNorm exNorm exSoftmax13
@@ -106,12 +107,14 @@ _ON_ANY_BOARD = _reported(
     "reported: github.com/airockchip/rknn-toolkit2/issues, at second hand and for no named chip",
 )
 _RUN_FAILS = "measured: librknnmrt 2.3.2 loads the file, and rknn_run then fails"
+_IF_THE_RUNTIME_HAS_NORMS = (
+    " librknnmrt 2.3.2 ran it under emulation, but users' boards have refused it. If yours has that"
+    f" release or a later one, try --limit {no_computed_statistics.name}=off."
+)
 _ON_SMALL_BOARDS = (
-    _reported(
-        no_computed_statistics,
-        "it runs on the CPU, and needs librknnmrt 2.3.2 or later: measured with that; older ones"
-        f" are {_TRACKER}359 and 561",
-    ),
+    replace(
+        no_computed_statistics, advice=no_computed_statistics.advice + _IF_THE_RUNTIME_HAS_NORMS
+    ).at(source=f"{_LACKING}; {_TRACKER}359 and 561"),
     no_wide_indices.at(source=_RUN_FAILS),
     computed_dividend.at(source=_RUN_FAILS),
 )

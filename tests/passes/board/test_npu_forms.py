@@ -149,12 +149,16 @@ def test_what_has_no_npu_form_is_refused(body, chip):
     assert report.exit_code == 1 and "host" in report.blockers[0].advice
 
 
-def test_a_small_chip_warns_that_layer_norm_needs_a_recent_runtime():
+WITH_NORMS = {"no_computed_statistics": None}
+
+
+def test_a_small_chip_takes_a_layer_norm_only_if_the_user_vouches_for_its_runtime():
     norm = model("float[1,2,4,4] x", "y = LayerNormalization(x, gain)", 17, gain=(4,))
 
     report = npuopt.optimize(norm, "rv1106").report
 
-    assert report.exit_code == 0 and "librknnmrt 2.3.2" in report.problems[0].reason
+    assert report.exit_code == 1 and "librknnmrt 2.3.2" in report.blockers[0].advice
+    assert npuopt.optimize(norm, "rv1106", limits=WITH_NORMS).report.exit_code == 0
 
 
 @few
@@ -162,7 +166,9 @@ def test_a_small_chip_warns_that_layer_norm_needs_a_recent_runtime():
 def test_a_written_norm_needs_no_sqrt(axes, opset):
     before = model_of(written_norm(axes), (1, 5, 8), opset)
 
-    assert "LayerNormalization" in op_types(mends(join_written_norm, before, "rv1106"))
+    target = npuopt.get_target("rv1106").with_limits(WITH_NORMS)
+
+    assert "LayerNormalization" in op_types(mends(join_written_norm, before, target))
 
 
 def test_a_written_norm_over_the_channels_is_left():
@@ -184,7 +190,9 @@ def test_a_small_chip_refuses_a_norm_of_a_deep_map(channels, side, fits):
     inputs = f"float[1,{channels},{side},{side}] x"
     norm = model(inputs, "y = InstanceNormalization(x, g, g)", 17, g=(channels,))
 
-    assert any(each.blocks for each in npuopt.check(norm, "rv1106")) != fits
+    target = npuopt.get_target("rv1106").with_limits(WITH_NORMS)
+
+    assert any(each.blocks for each in npuopt.check(norm, target)) != fits
 
 
 def test_a_small_chip_refuses_token_ids():
