@@ -21,7 +21,8 @@ from ai_edge_litert.interpreter import Interpreter, OpResolverType
 from ai_edge_litert.tools import flatbuffer_utils
 
 OPSET = 17
-NUDGES = {"fine": 1e-5, "coarse": 2e-3}
+# The size of each, and its runs. Of hundreds of coordinates, one run leaves some still by chance.
+NUDGES = {"fine": (1e-5, 4), "coarse": (2e-3, 1)}
 Operator = schema.BuiltinOperator
 
 
@@ -232,25 +233,33 @@ def nudged(x: Any, nudge: float, dice: Any) -> Any:
     return x
 
 
+def farthest(expected: Any, runs: Any) -> Any:
+    """For each element, the run's value that has moved most."""
+    if expected.dtype.kind != "f" or any(x.shape != expected.shape for x in runs):
+        return runs[0]
+    stack = np.stack(runs)
+    return np.take_along_axis(stack, np.abs(stack - expected).argmax(axis=0)[None], 0)[0]
+
+
 def probe(content: bytes) -> dict[str, Any]:
     """LiteRT's results on two inputs, under keys such as "0/expected/1": probe, kind and port."""
     runtime = Interpreter(model_content=content, num_threads=1)
     runtime.allocate_tensors()
     dice, arrays = np.random.default_rng(0), {}
 
-    def run(key: str, inputs: list[Any]) -> None:
+    def run(inputs: list[Any]) -> list[Any]:
         for port, x in zip(runtime.get_input_details(), inputs):
             runtime.set_tensor(port["index"], x)
         runtime.invoke()
-        for index, port in enumerate(runtime.get_output_details()):
-            arrays[f"{key}/{index}"] = runtime.get_tensor(port["index"])
+        return [runtime.get_tensor(port["index"]) for port in runtime.get_output_details()]
 
     for number, signed in enumerate((False, True)):
         inputs = [np.asarray(draw(port, dice, signed)) for port in runtime.get_input_details()]
-        arrays.update({f"{number}/input/{index}": x for index, x in enumerate(inputs)})
-        run(f"{number}/expected", inputs)
-        for name, nudge in NUDGES.items():
-            run(f"{number}/{name}", [np.asarray(nudged(x, nudge, dice)) for x in inputs])
+        found = {"input": inputs, "expected": run(inputs)}
+        for name, (nudge, count) in NUDGES.items():
+            runs = [run([np.asarray(nudged(x, nudge, dice)) for x in inputs]) for _ in range(count)]
+            found[name] = list(map(farthest, found["expected"], zip(*runs)))
+        arrays |= {f"{number}/{k}/{at}": x for k, xs in found.items() for at, x in enumerate(xs)}
     return arrays
 
 
