@@ -21,7 +21,8 @@ class Timer:
         self.times = {x: [engine.nodes(x.nodes, p) for p in precisions] for x in network.layers}
         self.casts = {value: engine.cast(value) for value in network.tensors}
         self.outputs = {v: [engine.output(v, p) for p in precisions] for v in network.graph.outputs}
-        self.in_floats = engine.graph(network.graph, precisions[0])
+        wider_inputs = sum(self.casts.get(value, 0) for value in network.graph.inputs)
+        self.in_floats = engine.graph(network.graph, precisions[0]) + wider_inputs
 
     def __call__(self, integer: Set[FusedLayer]) -> float:
         """The time when just these layers run in integers."""

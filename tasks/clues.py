@@ -89,6 +89,10 @@ class Clues:
         types = [value.dtype for value in self.model.graph.inputs]
         return ir.DataType.INT64 in types or ir.DataType.INT32 in types
 
+    def takes(self, pattern: str) -> bool:
+        """Whether an input has such a name."""
+        return any(named(str(value.name), pattern) for value in self.model.graph.inputs)
+
     def mask_of(self, steps: int) -> str | None:
         """The input that tells which of so many steps are real, if the samples hold it."""
         for name in (str(value.name) for value in self.model.graph.inputs):

@@ -11,10 +11,12 @@ import numpy as np
 from ..irgraph.query import Array
 from .base import ASKED, Task, real_steps
 from .clues import Clues, Outputs, long_axes, named
+from .decoding import TOKEN_ERRORS
 from .embeddings import Embeddings, Moved, _decode_direction
 
 _LEAST_WIDTH = 32
 _CACHE = r"present|past|cache|key_values"
+_SPEECH = r"input_features|input_values|audio|speech|mel|wav"
 
 
 class Hidden(Embeddings):
@@ -46,7 +48,10 @@ class Hidden(Embeddings):
             else:
                 continue
             mask = clues.mask_of(sizes[0]) if len(sizes) == 2 else None
-            yield cls(name, by, mask, clues.picture is not None and sizes[0] % 2 == 1)
+            task = cls(name, by, mask, clues.picture is not None and sizes[0] % 2 == 1)
+            if clues.takes(_SPEECH):  # On whisper-tiny, a point is about one token error in 100.
+                task.limit = TOKEN_ERRORS
+            yield task
 
     def _steps(self, reference: Outputs, outputs: Outputs) -> Array:
         states = outputs[self.outputs[0]].astype(np.float64)

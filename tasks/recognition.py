@@ -15,6 +15,7 @@ from .boxes import Boxes
 from .classes import Classes
 from .clues import Clues
 from .custom import Custom, Scorer, UserTask
+from .decoding import Decoding
 from .embeddings import Embeddings
 from .general import General
 from .heatmaps import Heatmaps
@@ -32,7 +33,7 @@ from .values import Values
 
 # Each is offered the outputs that those before it left, so the more particular come first.
 _KINDS = (
-    *(Boxes, SimCC, Text, Tokens, Hidden, Heatmaps, Masks, Points),
+    *(Boxes, SimCC, Text, Decoding, Tokens, Hidden, Heatmaps, Masks, Points),
     *(Identities, Embeddings, Classes, Pictures, MultiLabel),
 )
 _BY_NAME: dict[str, Sequence[type[Task]]] = {kind.name: [kind] for kind in _KINDS}

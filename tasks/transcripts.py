@@ -11,9 +11,9 @@ import numpy as np
 from ..report.losses import Loss
 from ..report.verdict import UNKNOWN
 from .base import SURE, Tallies, share, wilson
+from .decoding import TOKEN_ERRORS
 from .judge import revised, standard_error
 
-_LIMIT = 3.0
 Transcript = Sequence[int]
 
 
@@ -30,7 +30,7 @@ def edits(want: Transcript, got: Transcript) -> int:
 
 def unmeasured(why: str, limit: float | None) -> Loss:
     """The record of transcripts that could not be compared."""
-    limit = _LIMIT if limit is None else limit
+    limit = TOKEN_ERRORS if limit is None else limit
     return Loss("transcripts", ["the text"], "the tokens", None, 0, limit, UNKNOWN, 0, why)
 
 

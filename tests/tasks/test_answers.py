@@ -214,6 +214,31 @@ def test_a_step_of_a_language_model_gives_a_token_and_a_cache():
     assert kinds(tasks_of(reference, "MatMul", **TOKENS)) == ["tokens", "hidden"]
 
 
+@pytest.mark.parametrize(("error", "verdict"), [(0.01, "good"), (0.3, "lost")])
+def test_a_step_of_a_speech_decoder_counts_close_calls_that_its_samples_lack(error, verdict):
+    leads = np.linspace(1, 12, 64)
+    steps = [normal(seed, 1, 1, 2000) / 4 for seed in range(64)]
+    for step, lead in zip(steps, leads):
+        step[0, 0, :2] = 9 + lead, 9
+    reference = [{"logits": step} for step in steps]
+    other = [{"logits": x + error * normal(99 + at, 1, 1, 2000)} for at, x in enumerate(steps)]
+    alone, decoder = (
+        recognise(outline(["logits"], "MatMul", more=more, **TOKENS), reference)
+        for more in ([], ["encoder_hidden_states"])
+    )
+
+    assert kinds(decoder) == ["decoding"] and verdicts(decoder, reference, other) == {verdict}
+    assert kinds(alone) == ["tokens"] and verdicts(alone, reference, other) == {"good"}
+
+
+@pytest.mark.parametrize(("given", "limit"), [("input_features", 3), ("token_type_ids", 8)])
+def test_a_speech_encoder_has_a_transcripts_limit(given, limit):
+    reference = [{"last_hidden_state": normal(seed, 1, 12, 64)} for seed in range(8)]
+    tasks = recognise(outline(["last_hidden_state"], "Add", more=[given], **TOKENS), reference)
+
+    assert [task.limit for task in tasks.found] == [limit]
+
+
 def test_points_count_only_while_their_object_is_there():
     reference = [
         {"y": face(seed), "flag": np.float32([[9 - 14 * (seed % 8 == 0)]])} for seed in range(32)
