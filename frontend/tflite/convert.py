@@ -245,7 +245,7 @@ def probe(content: bytes) -> dict[str, Any]:
     """LiteRT's results on two inputs, under keys such as "0/expected/1": probe, kind and port."""
     runtime = Interpreter(model_content=content, num_threads=1)
     runtime.allocate_tensors()
-    dice, arrays = np.random.default_rng(0), {}
+    dice, arrays = np.random.default_rng(0), dict[str, Any]()
 
     def run(inputs: list[Any]) -> list[Any]:
         for port, x in zip(runtime.get_input_details(), inputs):
