@@ -50,6 +50,14 @@ def test_what_a_compiler_spoils_in_int8_stays_in_floats(installed, tmp_path):
     assert any(layer["in_floats"] for layer in report.accuracy["layers"])
 
 
+def test_a_mel_filter_bank_compiles_though_it_is_never_negative(installed, tmp_path):
+    body = "c = Conv(x, v) p = Mul(c, c) r = Reshape(p, rows) t = Transpose<perm=[0,2,1]>(r)"
+    weights = {"v": weight(65, 3, 1, 1), "bank": np.abs(weight(65, 40)), "rows": [1, 65, -1]}
+    source = model(PICTURE, f"{body} y = MatMul(t, bank)", **weights)
+    report = build(source, installed("bm1684x"), tmp_path, max_slowdown=0)
+    assert report.compilation["checked"]
+
+
 UNSIGNED = {
     "conv": "y = Conv(a, positive)",
     "dense": "p = MaxPool<kernel_shape=[4,4], strides=[4,4]>(a) f = Flatten(p) y = MatMul(f, wide)",

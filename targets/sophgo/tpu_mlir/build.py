@@ -32,7 +32,11 @@ KEEPS_RANGE = (
     "Unsqueeze Upsample"
 )
 # On BM1684 these saturate as signed numbers unless they have a Relu, whatever their result's type.
-SIGNED_WITHOUT_RELU = r'"top\.(Add|AddConst|Conv|MatMul|Mul|MulConst|Scale|Sub|SubConst)"'
+# On BM1684X, the compiler aborts on such a MatMul.
+SIGNED_WITHOUT_RELU = {
+    "bm1684": r'"top\.(Add|AddConst|Conv|MatMul|Mul|MulConst|Scale|Sub|SubConst)"',
+    "bm1684x": r'"top\.MatMul"',
+}
 
 
 def preload() -> None:
@@ -121,8 +125,8 @@ def calibration_rows(settings: Dict[str, Any]) -> Dict[str, List[float]]:
     return rows
 
 
-def avoid_saturation(tops: Dict[str, float]) -> List[str]:
-    """Keep BM1684 from stopping uint8 results at 127. `tops` has their layers' greatest values.
+def avoid_saturation(tops: Dict[str, float], signed: str) -> List[str]:
+    """Let the `signed` layers give uint8 results. `tops` has those results' greatest values.
 
     A Relu does that, and changes no uint8. Returns the layers that only floats will help.
     """
@@ -133,7 +137,7 @@ def avoid_saturation(tops: Dict[str, float]) -> List[str]:
     for index, line in enumerate(lines):
         place = re.search(r"loc\((#loc\d+)\)$", line)
         name = labels.get(place.group(1), "") if place else ""
-        if name not in tops or not re.search(SIGNED_WITHOUT_RELU, line):
+        if name not in tops or not re.search(signed, line):
             continue
         added = re.search(r'"top\.AddConst".*const_val = ([-+.\deE]+) ', line)
         if added and 255 * float(added.group(1)) > 127 * tops[name]:
@@ -177,8 +181,10 @@ def quantisation_flags(settings: Dict[str, Any]) -> List[str]:
         modes.update({row[0]: row[1] for row in table_rows("shape_pattern_qtable")})
     if settings["chip"] == "bm1684":
         modes.update(dict.fromkeys(overflowing_sums(rows), mode))
+    if settings["chip"] in SIGNED_WITHOUT_RELU:
         tops = {name: row[0] for name, row in rows.items() if row[1] >= 0 and name not in modes}
-        modes.update(dict.fromkeys(avoid_saturation(tops), mode))
+        signed = SIGNED_WITHOUT_RELU[settings["chip"]]
+        modes.update(dict.fromkeys(avoid_saturation(tops, signed), mode))
     if modes:
         with open("quantize_table", "w") as file:
             file.writelines("{} {}\n".format(*entry) for entry in modes.items())
