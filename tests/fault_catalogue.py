@@ -12,6 +12,7 @@ from fault_models import (
     SEQUENCE,
     after_concat,
     alternate_columns,
+    anchor_heads,
     attention,
     bare_attention,
     beside,
@@ -406,6 +407,9 @@ FAULTS = {
     "cost volume": Fault("max_unsqueezed_slices", RK, shifted_copies),
     "softmax of many anchors": Fault(
         "max_softmax_rows", ("rv1106",), one("Softmax"), (1, 8400, 2), precision="int8"
+    ),
+    "YOLOv5's head": Fault(
+        "max_bare_anchors", ("rv1106",), anchor_heads, (1, 8, 80, 80), precision="int8"
     ),
     "alternate columns": Fault(
         "unstrided_after_product", ("bm1684x",), alternate_columns, (1, 6, 16), is_end=True

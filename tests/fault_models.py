@@ -92,6 +92,22 @@ def many_anchors(net, x):
     return net.concat([sides, net.op("Sigmoid", scores)], 1)
 
 
+def anchor_head(net, x):
+    """YOLOv5's, with 3 anchors of 6 numbers."""
+    _, _, height, width = shape(x)
+    rows = net.transpose(net.reshape(conv(net, x, 18), (1, 3, 6, height, width)), [0, 1, 3, 4, 2])
+    rows = net.op("Sigmoid", rows)
+    centre, size, scores = net.multi("Split", 3, rows, axis=4, split=[2, 2, 2])
+    centre = net.op("Add", net.op("Mul", centre, 2.0), net.weight(1, 3, height, width, 2))
+    size = net.op("Mul", net.op("Pow", size, 2.0), net.weight(1, 3, 1, 1, 2))
+    return net.reshape(net.concat([centre, size, scores], 4), (1, 3 * height * width, 6))
+
+
+def anchor_heads(net, x):
+    maps = [x, *(pool("MaxPool", size, size)(net, x) for size in (2, 4))]
+    return net.concat([anchor_head(net, each) for each in maps], 1)
+
+
 def times_peak_token(net, x):
     return net.op("Mul", x, net.op("Tanh", net.reduce("ReduceMax", x, [1])))
 

@@ -13,6 +13,7 @@ from ...irgraph.query import (
     axis_of,
     constant,
     is_constant,
+    is_float,
     operand,
     operands,
     other_operand,
@@ -138,3 +139,19 @@ def pad_and_add(node: ir.Node, new: Builder) -> Replacement:
         if not is_constant(part) or constant(part).any():
             terms.append(new.op("Pad", part, amounts))
     return new.total(terms)
+
+
+@constraint("Concat", reads_consumers=True)
+def max_bare_anchors(node: ir.Node, limit: int) -> str | None:
+    """An output that joins flattened 5-D heads has at most {limit} rows."""
+    reshapes = [producer(part, *RESHAPES) for part in operands(node)]
+    joins_heads = all(each is not None and rank(operand(each)) == 5 for each in reshapes)
+    rows = shape(node.outputs[0])[axis_of(node)]
+    is_hit = joins_heads and node.outputs[0].is_graph_output() and is_float(node.outputs[0])
+    return f"it has {rows}" if is_hit and rows > limit else None
+
+
+@rule("Concat", mends=max_bare_anchors)
+def end_with_a_layer(node: ir.Node, new: Builder) -> Replacement:
+    """Follow the Concat by a LeakyRelu of slope 1, which the compiler keeps."""
+    return new.op("LeakyRelu", new.like(node)[0], alpha=1.0)

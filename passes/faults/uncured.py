@@ -18,6 +18,7 @@ from ...irgraph.query import (
     shape,
     used_outputs,
 )
+from ...irgraph.views import softmax_axes
 from ...rewrite.advice import ON_HOST
 from ...rewrite.constraint import constraint
 
@@ -30,6 +31,13 @@ def max_reshaped_output(node: ir.Node, limit: int) -> str | None:
     outputs = [x for x in node.outputs if x.is_graph_output()]
     counts = [math.prod(shape(x)) for x in outputs if rank(x) != 4 or is_op(node, *RESHAPES)]
     return f"it has {max(counts):,}" if max(counts, default=0) > limit else None
+
+
+@constraint("Softmax", advice=ON_HOST)
+def max_softmax_classes(node: ir.Node, limit: int) -> str | None:
+    """A Softmax chooses among at most {limit} classes."""
+    count = math.prod(shape(node.inputs[0])[axis] for axis in softmax_axes(node))
+    return f"it has {count:,}" if count > limit else None
 
 
 def _is_quantised(node: ir.Node) -> bool:

@@ -35,7 +35,12 @@ from ....passes.faults.products import (
     no_seeming_selection,
     no_twin_products,
 )
-from ....passes.faults.ranks import few_axes_with_constant, flat_windows, max_unsqueezed_slices
+from ....passes.faults.ranks import (
+    few_axes_with_constant,
+    flat_windows,
+    max_bare_anchors,
+    max_unsqueezed_slices,
+)
 from ....passes.faults.recurrent import gru_history_is_read, no_skipped_recurrent_inputs
 from ....passes.faults.rows import (
     max_aligned_norm_map,
@@ -55,6 +60,7 @@ from ....passes.faults.uncured import (
     max_deep_norm_map,
     max_normalised_together,
     max_reshaped_output,
+    max_softmax_classes,
 )
 from ....passes.faults.windows import (
     few_blank_rows,
@@ -222,6 +228,10 @@ RK3588_FAULTS = (
     ),
 )
 SMALL_FAULTS = (
+    TOOLKIT2.fault(
+        max_bare_anchors, _FIELD, shows="`Squeezed bytes overflow!`", seen_in="YOLOv5 at 640"
+    ),
+    TOOLKIT2.fault(max_softmax_classes, _FIELD, shows=_REGTASK),
     TOOLKIT2.fault(max_deep_norm_map, _FIELD, shows=_REGTASK),
     TOOLKIT2.fault(
         max_normalised_together, 2 * _FIELD, shows="`emitUnpack unsupport!`, or `REGTASK`"

@@ -326,3 +326,10 @@ def test_a_long_depthwise_conv_runs_in_pieces(net, length, taps, stride, pad, is
     mends(pieces.convolve_in_pieces, net.finish(y), target)
     dense = model_of(layer_of("Conv", (3, 3, 3)), (1, 3, length))
     assert_declines(pieces.convolve_in_pieces, dense, target=target)
+
+
+@pytest.mark.parametrize(("classes", "fits"), [(8192, True), (8193, False)])
+def test_a_small_chip_refuses_a_softmax_of_very_many_classes(classes, fits):
+    problems = npuopt.check(one("Softmax", (1, classes)), "rv1106")
+
+    assert any(each.blocks for each in problems) != fits
