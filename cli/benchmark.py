@@ -8,6 +8,7 @@ from pathlib import Path
 
 from rich.console import Console
 
+from ..codegen.bundle.benchmark import comparison
 from ..codegen.bundle.measured import Measured, read_measured
 from ..driver.plugins import load_extensions
 from ..targets import BACKENDS
@@ -42,6 +43,9 @@ def run(args: argparse.Namespace) -> int:
             print_table(console, ["slowest layers", "operator", "on", "ms", "share"], rows, (3, 4))
         for line in [] if layers else (found.layer_table or "").splitlines():
             say(console, line)
+    times = {name: x.steps["infer"][0] for name, x in zip(args.files, files) if x.on == "board"}
+    if len(times) > 1 and len({(x.chip, x.size, x.runner) for x in files}) == 1:
+        say(console, comparison(times), "bold")
     return 0
 
 

@@ -291,6 +291,13 @@ class CompileOptions(Checked):
     class_names: PathLike | None = option(
         None, COMPILING, "FILE", help="for a bundle's answers: a name a line", needs="bundle"
     )
+    with_plain: bool = option(
+        False,
+        COMPILING,
+        "",
+        help="also put a build without the speed passes in the bundle, to compare on the board",
+        needs="bundle",
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

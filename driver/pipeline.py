@@ -11,12 +11,15 @@ from pathlib import Path
 
 import onnx
 
+from ..codegen.bundle.benchmark import PLAIN
 from ..errors import InputError
 from ..files import publish, require_writable, staging
 from ..frontend.source import ModelLike
 from ..irgraph.store import to_proto
 from ..quantize.ranges import Ranges, collect_ranges
+from ..report.record import warning
 from ..report.stored import Report
+from ..rewrite.rule import Stage
 from ..rewrite.target import Target
 from ..tasks.shipping import Spec
 from .chain import MAIN, Part
@@ -121,10 +124,11 @@ def optimize(options: _Optimize) -> Result:
             drafts = stack.enter_context(drafts_for(job, asked))
             return _make(prepared(), asked, drafts)
 
-        if not is_auto(options):
-            return _publish(attempt(options))
-        made, note = choose(job, plan, options, attempt)
-        made.report.notes.append(note)
+        if is_auto(options):
+            made, note = choose(job, plan, options, attempt)
+            made.report.notes.append(note)
+        else:
+            made = attempt(options)
         return _publish(made)
 
 
@@ -160,11 +164,28 @@ def _make(job: Job, asked: Settings, drafts: Drafts) -> _Made:
     return _Made(job, asked, drafts, fitted, scaled, compiled, decoders, report)
 
 
+def _add_plain(job: Job, asked: Settings, folder: Path) -> str:
+    """Write a second bundle there, without the speed passes, if it is as good. Returns a note."""
+    passes = tuple(each for each in asked.plan.passes if each.stage is not Stage.SPEED)
+    plan, options = replace(asked.plan, passes=passes), replace(asked.options, tune=False)
+    asked = replace(asked, plan=plan, options=options)
+    job.options.progress("Starting again, without the speed passes", None)
+    with drafts_for(job, asked) as drafts:
+        plain = _make(job, asked, drafts)
+        if plain.report.exit_code and plain.report.verdict:
+            why = plain.report.verdict.deciding.summary
+            return warning(f"the bundle has no plain build, since its verdict is: {why}.")
+        write_bundle(job, plain.fitted, plain.compiled, asked, folder, plain.decoders)
+    return f"{PLAIN}/ is a bundle without the speed passes. `run.py --benchmark` compares the two."
+
+
 def _publish(run: _Made) -> Result:
     job, asked, drafts, report = run.job, run.asked, run.drafts, run.report
     fitted, scaled, compiled = run.fitted, run.scaled, run.compiled
     if drafts.bundle:
         notes = write_bundle(job, fitted, compiled, asked, drafts.bundle, run.decoders)
+        if asked.build and asked.build.with_plain and drafts.bundle.exists():
+            notes.append(_add_plain(job, asked, drafts.bundle / PLAIN))
         report = replace(report, notes=[*report.notes, *notes])
     if asked.output:
         report = publish_drafts(job, asked, drafts, (fitted, scaled, compiled), report)

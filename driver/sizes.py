@@ -54,6 +54,8 @@ def optimize_sizes(
         raise InputError("Give each size with --size, and leave out --input-shape.")
     if compile and compile.quantize == AUTO:
         raise InputError("The sizes need one precision. Find it for one size, and then name it.")
+    if compile and compile.with_plain:
+        raise InputError("--with-plain is for one size. Give that with --input-shape.")
     if len(set(paths)) < len(paths):
         raise InputError("One size is given twice. Leave one out.")
     folder = Path(compile.bundle).resolve() if compile and compile.bundle is not None else None

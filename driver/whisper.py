@@ -41,7 +41,7 @@ MODELS = ("encoder", "decoder")
 _MOST_CLIPS = 32
 _MOST_SEQUENCES = 8  # For the decoder's own run, which keeps only some of their steps.
 _FLOATS = ("fp32", "fp16", "bf16")
-_OF_ONE_MODEL = ("ranges", "labels", "task", "class_names")
+_OF_ONE_MODEL = ("ranges", "labels", "task", "class_names", "with_plain")
 
 
 def of_model(path: Path, name: str) -> Path:

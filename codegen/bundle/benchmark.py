@@ -16,6 +16,7 @@ from .self_test import read_test_picture
 
 BENCHMARK_VERSION = 1
 BENCHMARK_STEPS = ("prepare", "infer", "decode")
+PLAIN = "plain"  # The folder of a second bundle, which was built without the speed passes.
 _CAMERA = (1920, 1080)
 
 
@@ -98,3 +99,10 @@ def benchmark(
             found["contexts"] = len(pool.models)
             found["pool_frames_per_second"] = _pool_rate(pool, given, size, frames)
     return found
+
+
+def comparison(milliseconds: dict[str, float]) -> str:
+    """Which of these builds to keep, by the median time of their inference."""
+    fastest, second = sorted(milliseconds, key=milliseconds.__getitem__)[:2]
+    times = f"{milliseconds[fastest]:.3g} ms, and {second} takes {milliseconds[second]:.3g}"
+    return f"Keep {fastest}: its inference takes {times}."

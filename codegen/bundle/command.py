@@ -16,7 +16,7 @@ import numpy as np
 
 from ...frontend.pixels import Frame
 from .answers import as_json, draw, rounded
-from .benchmark import benchmark
+from .benchmark import PLAIN, benchmark, comparison
 from .model import Model
 from .pool import Pool
 from .self_test import self_test
@@ -179,6 +179,12 @@ def _benchmark(model: Model, args: argparse.Namespace) -> None:
     Path(path + ".partial").write_text(json.dumps(found, indent=1) + "\n")
     Path(path + ".partial").replace(path)
     print(f"`npuopt benchmark {path}` shows these beside the estimate.")
+    if (model.folder / PLAIN).is_dir():
+        with Model(model.folder / PLAIN, model.on, args.python) as plain:
+            other = benchmark(plain, runs[0], args.size, args.frames, 1, args.python)
+        builds = {"this bundle": found, f"the one in {PLAIN}/": other}
+        said = comparison({k: x["steps"]["infer"]["median_ms"] for k, x in builds.items()})
+        print(said if model.on == "board" else f"Only a board can compare this with {PLAIN}/.")
 
 
 def _run(args: argparse.Namespace) -> int:

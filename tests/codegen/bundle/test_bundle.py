@@ -335,3 +335,20 @@ def test_a_q_dq_part_does_not_saturate_on_the_host(tmp_path):
     (y,) = onnx_session(tmp_path / "m.onnx")([np.full((1, 64, 4, 4), 120, np.float32)])
 
     assert (y == 120 * 127 * 64).all()
+
+
+@pytest.mark.vendor
+def test_a_bundle_holds_a_plain_build_on_request(installed, tmp_path):
+    stem = (
+        "a = Conv<pads=[1,1,1,1]>(x, v) b = Relu(a) y = Conv<pads=[1,1,1,1], strides=[2,2]>(b, w)"
+    )
+    source = model("float[1,3,96,96] x", stem, v=(8, 3, 3, 3), w=(8, 8, 3, 3))
+    folder = tmp_path / "bundle"
+    options = npuopt.CompileOptions(bundle=folder, with_plain=True)
+
+    made = npuopt.optimize(source, installed("rk3588"), output=tmp_path / "m.onnx", compile=options)
+
+    fast, plain = (next(x.glob("1x*/npu.build/model.onnx")) for x in (folder, folder / "plain"))
+    assert made.report.exit_code == 0
+    assert fast.read_bytes() != plain.read_bytes()
+    assert runner(folder / "plain", "--self-test", "--on", "onnxruntime")[0] == 0

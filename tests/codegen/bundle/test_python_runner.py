@@ -2,7 +2,9 @@
 
 import ast
 import json
+import re
 import runpy
+import shutil
 import subprocess
 import sys
 import time
@@ -168,9 +170,21 @@ def test_a_benchmark_is_saved_and_shown(bundle, cli, tmp_path):
 
     assert code == 0 and "1.5 times the estimate" in said and "set it to performance" in said
     assert "/stem/Conv Conv NPU 0.75 75% x InputOperator CPU 0.25 25%" in " ".join(said.split())
+    times["steps"]["infer"]["median_ms"] = 2.5
+    (tmp_path / "plain.json").write_text(json.dumps(times))
+    assert "Keep plain.json: its inference takes 2.5 ms" in cli(f"benchmark {file} plain.json")[1]
     file.write_text(json.dumps(times | {"version": 2}))
     assert "Use a newer npuopt" in cli("benchmark benchmark.json")[1]
     assert "is no benchmark" in cli("benchmark b/manifest.json")[1]
+
+
+def test_a_benchmark_names_the_faster_of_two_builds(bundle, tmp_path):
+    both = shutil.copytree(bundle, tmp_path / "both")
+    shutil.copytree(bundle, both / "plain")
+
+    said = succeed(sys.executable, both / "run.py", "--benchmark", "--frames", 2, cwd=tmp_path)
+
+    assert re.search(b"Keep (this bundle|the one in plain/): its inference takes", said)
 
 
 def test_mistakes_get_one_line(bundle, frame, tmp_path):
