@@ -22,6 +22,7 @@ from ...irgraph.query import (
     require,
     scalar,
     shape,
+    sole_reader,
 )
 from ...irgraph.views import Pad, Resize, Window, permutation, reduced_axes, slice_ranges
 from ...rewrite.advice import ON_HOST
@@ -43,7 +44,7 @@ from ..limits.placement import (
 )
 from ..limits.tensors import plain_resize
 from ..speed.pools import maximum_to_pool, strided_slice_to_conv, uneven_average_to_conv
-from ..speed.stems import space_to_depth_to_conv
+from ..speed.stems import focus_to_conv, space_to_depth_to_conv
 
 _LARGEST_FACTOR = 7  # Of a Conv's stride, and one less than a depthwise kernel's size.
 _MOST_BANDS = 64
@@ -159,6 +160,16 @@ def _pick(x: ir.Value, axis: int, indices: list[int], new: Builder) -> ir.Value:
     if len(indices) > MOST_RUNS or (axis == 1 and rank(x) == 4):
         return new.op("Gather", x, indices, axis=axis)
     return new.concat([take(x, axis, [index], new) for index in indices], axis)
+
+
+@rule("Slice", mends=unstrided_slice)
+def focus_as_one_conv(node: ir.Node, new: Builder) -> Replacement:
+    """Write all the Slices of a Focus as one Conv. Joining four would round the stem four times."""
+    join = sole_reader(node.outputs[0], "Concat")
+    if join is None or not _is_refused(node, new):
+        return None
+    focus = focus_to_conv.propose(join, new)
+    return {join.outputs[0]: focus} if isinstance(focus, ir.Value) else None
 
 
 @rule("Slice", mends=unstrided_slice)

@@ -11,7 +11,7 @@ from text_models import model
 import npuopt
 from npuopt.passes.board import npu_forms, reported, small_tpus
 from npuopt.passes.decompose.norms import join_written_norm
-from npuopt.testing import assert_rewrites, op_types
+from npuopt.testing import ModelBuilder, assert_rewrites, op_types
 
 SMALL = st.sampled_from(["rv1106", "rv1106b", "rk2118"])
 MAPS = st.tuples(st.just(1), st.integers(2, 5), st.integers(3, 9), st.integers(3, 9))
@@ -94,6 +94,18 @@ def test_a_slice_loses_its_steps(sizes, axis, step, chip):
 
     mends(npu_forms.slice_without_steps, before, chip)
     leaves(npu_forms.slice_without_steps, before, None, "rk3588")
+
+
+@few
+@given(st.integers(1, 3), st.integers(2, 5), st.permutations([(0, 0), (0, 1), (1, 0), (1, 1)]))
+def test_a_focus_becomes_one_conv(channels, half, phases):
+    net = ModelBuilder()
+    x, side = net.input((1, channels, 2 * half, 2 * half)), 2 * half
+    parts = [net.slice(x, {2: range(a, side, 2), 3: range(b, side, 2)}) for a, b in phases]
+    before = net.finish(net.concat(parts, 1))
+
+    assert op_types(mends(npu_forms.focus_as_one_conv, before, "rv1106")) == ["Conv"]
+    leaves(npu_forms.focus_as_one_conv, before, None, "rk3588")
 
 
 @few
