@@ -25,7 +25,7 @@ from .settings import Settings
 
 MOST_SEEN = 256
 _MOST_SEEN_FOR_FLOATS = 32
-_FEWEST_TO_CHOOSE = 4
+_FEWEST_FITTED = 2
 _MOST_TRIALS = 16
 
 
@@ -43,7 +43,7 @@ class Roles:
         count = len(indices)
         order = [indices[x] for x in np.random.default_rng(0).permutation(count)]
         held = max(count // 4, 1) if count > 1 else 0
-        tried = min(max(count // 8, 2), _MOST_TRIALS) if count - held >= _FEWEST_TO_CHOOSE else 0
+        tried = min(max(count // 8, 2), _MOST_TRIALS, max(count - held - _FEWEST_FITTED, 0))
         return cls(order[held + tried :], order[held : held + tried], order[:held])
 
     @classmethod

@@ -59,14 +59,15 @@ class Quantized:
             writer = _Writer(model, scheme)
             return FloatForm(writer.write(), writer.floats)
 
-        spans = {str(value.name): grid.span for value, grid in scheme.grids.items()}
+        in_int16 = scheme.int16_grids()
+        spans = {str(value.name): grid.span for value, grid in (scheme.grids | in_int16).items()}
         for layer in scheme.network.layers:
             if layer.cap is not None and len(layer.nodes) > 1 and layer.name in spans:
                 # For a compiler that keeps the Relu apart.
                 spans[str(layer.nodes[-2].outputs[0].name)] = spans[layer.name]
         paired = qdq_model(model, scheme)
         _take_normalized(paired.graph, folded)
-        return cls(paired, table, spans, bool(scheme.integer), bool(folded), float_form)
+        return cls(paired, table, spans, bool(scheme.integer or in_int16), bool(folded), float_form)
 
     def in_floats(self) -> onnx.ModelProto:
         """For a compiler that takes `spans` and `floats` beside a float model."""
@@ -213,6 +214,7 @@ class _QdqWriter(_Writer):
         self.rounded: dict[ir.Value, str] = {}
         self.integers: dict[str, list[str]] = {}  # What each DequantizeLinear of a pair reads.
         self.maps: dict[ir.Value, str] = {}
+        self.in_int16 = scheme.int16_grids()
 
     def dequantized(
         self, wish: str, whole: Array, scale: Array, zero: int, axis: int | None
@@ -330,7 +332,10 @@ class _QdqWriter(_Writer):
                     helper.make_node("LeakyRelu", [result], nodes[-1].output, name, alpha=1.0)
                 )
                 nodes[-2].output[0] = result
-            return super().place(layer, nodes)
+            super().place(layer, nodes)
+            for value in filter(self.in_int16.__contains__, layer.outputs):
+                self.round_to_int16(value)
+            return
         if layer.linear:
             self.weigh_in_integers(layer, layer.linear, nodes)
         is_map = self.is_map(layer)
@@ -350,7 +355,23 @@ class _QdqWriter(_Writer):
             else:
                 self.integers[str(value.name)] = self.integers[name]
             self.name_last(value)
-        return None
+
+    def round_to_int16(self, value: ir.Value) -> None:
+        """By arithmetic, since QuantizeLinear has 16 bits only from opset 21."""
+        grid, name = self.in_int16[value], self.names.fresh(f"{value.name}.exact")
+        maker = next(x for x in reversed(self.proto.graph.node) if value.name in x.output)
+        maker.output[list(maker.output).index(str(value.name))] = name
+        scale = (grid.scale,)
+        for op_type, numbers in (
+            ("Div", scale),
+            ("Round", ()),
+            ("Clip", grid.steps),
+            ("Mul", scale),
+        ):
+            wish = f"{value.name}.{op_type.lower()}"
+            by = [self.store(f"{wish}.by", np.float32(x)) for x in numbers]
+            name = self.add(op_type, [name, *by], wish)
+        self.name_last(value)
 
     def only_maps_read(self, value: ir.Value) -> bool:
         """Those have a pair of their own, and one before it would keep the Transposes in."""

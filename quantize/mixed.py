@@ -44,15 +44,15 @@ class Lift:
 
 
 def may_float(network: Network, layer: FusedLayer) -> bool:
-    """Whether the chip runs this layer in floats at a bearable speed."""
-    chip, linear = network.chip, layer.linear
-    return not chip.only_integers and (chip.float_products or not (linear and linear.is_trained))
+    """Whether the chip runs this layer in floats, or else in INT16, at a bearable speed."""
+    chip, is_product = network.chip, layer.linear and layer.linear.is_trained
+    return chip.has_int16 or (chip.can_lift and (chip.float_products or not is_product))
 
 
 def float_tail(network: Network, trap: Trap) -> set[FusedLayer]:
     """The layers that must run in floats to undo a trap near the outputs. Empty if none can."""
     layer = next((each for each in network.layers if trap.node in each.nodes), None)
-    if layer is None or not network.is_result(layer.outputs[0]):
+    if layer is None or network.chip.only_integers or not network.is_result(layer.outputs[0]):
         return set()
     tail = {layer}
     for earlier in reversed(network.layers):
@@ -174,7 +174,7 @@ def lifts(scheme: Scheme, found: Sequence[Noise], timer: Timer) -> Iterator[Lift
             rest = integer - unit
             ended = math.fsum(each.share for each in left if rest.isdisjoint(each.layers))
             # What the user asked for is a model in integers.
-            if any(layer.linear for layer in rest):
+            if network.chip.has_int16 or any(layer.linear for layer in rest):
                 added = timer.added(integer, unit)
                 offers.append((ended / max(added, 1e-3 * time, 1e-9), -index, added, unit))
         if not offers:

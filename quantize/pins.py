@@ -52,7 +52,7 @@ class Pins:
         if table.floats is not None:
             named = {value.producer() for value in results if value.name in table.floats}
             self.floats = frozenset(x for x in network.layers if not named.isdisjoint(x.nodes))
-            if self.floats and network.chip.only_integers:
+            if self.floats and not network.chip.can_lift:
                 raise InputError("This chip has no floats. Leave the range table's `floats` empty.")
         # A range means nothing once its tensor is equalised in another way.
         self.gains = _spread(table, network, statistics) if table.ranges or table.gains else None

@@ -57,6 +57,20 @@ class Scheme:
         is_wanted = (layer in self.integer and is_real(value)) or value in self.pictures
         return is_wanted and not self.is_stored(value)
 
+    def int16_grids(self) -> Grids:
+        """For the results of the layers in INT16. Inner ones have room for louder samples."""
+        network, found = self.network, {}
+        for layer in network.layers if network.chip.has_int16 else ():
+            for value in (
+                x for x in layer.outputs if layer not in self.integer and x in self.grids
+            ):
+                is_inner = not value.is_graph_output() and self.integer.isdisjoint(
+                    network.readers[value]
+                )
+                span = self.grids[value].widened(2 if is_inner else 1).span
+                found[value] = TensorGrid.over(span, network.chip, bits=16)
+        return found
+
     def muls(self, layer: FusedLayer, values: Sequence[ir.Value]) -> Gains:
         """The gains of these, of the layer's tensors, that it has to take out or put in itself."""
         if not needs_muls(self.network, layer):

@@ -22,6 +22,7 @@ _NEAR_MISS = 1.25
 _WORTH_A_DOUBT = 1.5
 _LOUD, _FAIRLY_LOUD = 16, 2  # By how much a gain cuts its tensor's noise.
 _CHEAP = 0.15  # Of the time. This much is spent on a safety margin, and more only to pass.
+_SHORTEST = 100  # Microseconds. A quicker model is not worth a wrong answer to keep so quick.
 
 
 @dataclass(frozen=True)
@@ -156,14 +157,16 @@ def lift_layers(search: Search) -> None:
         return
     if bench.pins.floats is None and (lift := _enough(search)):
         recipe = replace(best.recipe, floats=best.recipe.floats | lift.layers)
-        search.attempt(f"{len(lift.layers)} more layers in floats", recipe, _WORTH_TIME)
+        step = f"{len(lift.layers)} more layers in {bench.network.chip.finer}"
+        search.attempt(step, recipe, _WORTH_TIME)
 
 
 def _enough(search: Search) -> Lift | None:
     """The least that makes the verdict safe, or else the most that is worth its time."""
     bench, loss, chosen = search.bench, search.best.loss, None
     least = bench.time(bench.able)
-    cheap, allowed = least * (1 + _CHEAP), least * (1 + bench.brief.most_slowdown)
+    cheap = least * (1 + _CHEAP)
+    allowed = least + max(least, _SHORTEST) * bench.brief.most_slowdown
     most = min(allowed, max(cheap, bench.time.in_floats) if loss > 1 else cheap)
     for lift in search.lifts():
         left, is_cheap = loss * lift.loss_left, lift.microseconds <= cheap

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Iterable, Set
 
 import onnx_ir as ir
@@ -17,12 +18,14 @@ class Timer:
 
     def __init__(self, network: Network, target: Target) -> None:
         self.network, engine = network, target.engine
-        precisions = target.precisions[0], "int8"
+        precisions = "int16" if network.chip.has_int16 else target.precisions[0], "int8"
         self.times = {x: [engine.nodes(x.nodes, p) for p in precisions] for x in network.layers}
         self.casts = {value: engine.cast(value) for value in network.tensors}
         self.outputs = {v: [engine.output(v, p) for p in precisions] for v in network.graph.outputs}
         wider_inputs = sum(self.casts.get(value, 0) for value in network.graph.inputs)
         self.in_floats = engine.graph(network.graph, precisions[0]) + wider_inputs
+        if network.chip.only_integers:
+            self.in_floats = math.inf  # So no mixture is turned down for being slower than that.
 
     def __call__(self, integer: Set[FusedLayer]) -> float:
         """The time when just these layers run in integers."""

@@ -127,7 +127,8 @@ class Workbench:
         self.pictures = [
             value
             for value in graph.inputs
-            if value.name in brief.pictures and not self.able.isdisjoint(network.readers[value])
+            if (value.name in brief.pictures or (network.chip.has_int16 and is_real(value)))
+            and not self.able.isdisjoint(network.readers[value])
         ]
         self.tails = {
             trap: float_tail(network, trap)

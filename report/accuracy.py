@@ -67,6 +67,7 @@ class Accuracy(Record):
     losses: list[Loss] = field(default_factory=list)  # The worst comes first.
     precision: str = "int8"  # Or one that shortens the weights alone.
     examples: list[Example] = field(default_factory=list)  # Those that differ most.
+    finer: str = "floats"  # What the layers that are `in_floats` run in.
 
     def take(self, losses: Sequence[Loss]) -> None:
         """Have these as the losses, and sum them up."""
@@ -117,4 +118,4 @@ def precision_summary(accuracy: Accuracy) -> str:
         return "Every layer runs in INT8."
     ratio = accuracy.microseconds / (accuracy.all_int8_microseconds or 1)
     cost = f", for an estimated {ratio:.2f} times the time" if round(ratio, 2) > 1 else ""
-    return f"{floats} of {len(layers)} layers run in floats{cost}."
+    return f"{floats} of {len(layers)} layers run in {accuracy.finer}{cost}."

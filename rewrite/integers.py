@@ -32,7 +32,18 @@ class Integers:
     blends_in_resize: bool = True  # If not, only repeating pixels has an integer form.
     float_products: bool = True  # Whether a Conv in floats is fast enough to be worth having.
     only_integers: bool = False  # Whether the NPU has no floats at all.
+    has_int16: bool = False  # Whether single layers can run in that, where others have floats.
     passes: tuple[str, ...] = ()  # Optional ones that do beforehand what the compiler will do.
+
+    @property
+    def can_lift(self) -> bool:
+        """Whether a layer of an INT8 build can run in anything finer."""
+        return self.has_int16 or not self.only_integers
+
+    @property
+    def finer(self) -> str:
+        """What messages call that."""
+        return "INT16" if self.has_int16 else "floats"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -80,8 +80,8 @@ def _more_floats(asked: Settings, accuracy: Accuracy, outlook: Outlook) -> Itera
             percent = 5 * math.ceil(20 * each.slowdown)
             if percent > asked.accuracy.max_slowdown and microseconds < outlook.float_microseconds:
                 yield (
-                    f"--max-slowdown {percent}: {each.layers} more layers in floats would leave"
-                    f" about {points:.1f} points{_times(microseconds, accuracy)}"
+                    f"--max-slowdown {percent}: {each.layers} more layers in {accuracy.finer}"
+                    f" would leave about {points:.1f} points{_times(microseconds, accuracy)}"
                 )
             return
 

@@ -81,6 +81,8 @@ class PartBuild:
         self._ways = list[Handover]()
         if made:
             self._ways = list(self.backend.ways_to_quantise(part.model.graph))
+            if made.table.floats and self.target.integers and self.target.integers.has_int16:
+                self._ways = ["table"]  # A layer without pairs would be one in floats.
             self._hand_over(made)
         elif answers and isinstance(short := answers.made.get(part), Shortened):
             self.source = short.file

@@ -66,10 +66,10 @@ def quantize_and_compile(
         compiled = compile_parts(job, fitted, stick, scaled, asked, hook)
         if len(barred) == known:
             break
-    if barred:
+    if barred and (chip := fitted.plan.target.integers):
         notes.append(
             f"The simulator parted from the INT8 model at {_listed(list(barred.values()))}."
-            " The model was built again with floats there."
+            f" The model was built again with {chip.finer} there."
         )
     return scaled, replace(compiled, notes=[*compiled.notes, *dict.fromkeys(notes)])
 
@@ -110,7 +110,7 @@ class _Probe:
         """The layers to keep in floats. One that is in floats may be misreading integers."""
         makers = [self.network.maker.get(value) for value in layer.inputs]
         suspects = [layer] if layer in self.integer else filter(None, makers)
-        return [] if self.network.chip.only_integers else [x for x in suspects if x in self.integer]
+        return [x for x in suspects if x in self.integer] if self.network.chip.can_lift else []
 
     def wrong_alone(self) -> list[FusedLayer]:
         """One build shows every tensor, so each layer is judged on the simulator's own inputs."""

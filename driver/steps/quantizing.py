@@ -218,6 +218,7 @@ def _record(work: Quantizing, search: Search) -> None:
     time, least = bench.time.of(scheme), bench.time(bench.able)
     accuracy.steps += [SearchStep(x.step, finite(x.divergence), x.kept) for x in search.tried]
     accuracy.microseconds += time
+    accuracy.finer = scheme.network.chip.finer
     accuracy.all_int8_microseconds += least
     accuracy.layers += [
         LayerLoss(

@@ -28,6 +28,7 @@ RKNN2 = Integers(
 
 
 RKNN2_WITHOUT_FLOATS = replace(RKNN2, float_products=False, only_integers=True)
+RKNN2_WITH_INT16 = replace(RKNN2_WITHOUT_FLOATS, has_int16=True)  # API Reference 2.3.2, 2.2.
 
 SHORT_WEIGHTS = {
     "w4a16": ShortWeights(

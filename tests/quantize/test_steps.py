@@ -136,10 +136,10 @@ def test_scores_survive_beside_boxes(chip):
 
 
 def test_a_chip_without_floats_fails_on_the_trap_and_names_the_cure():
-    report = quantize(detector(), "rv1106", samples(32)).report
+    report = quantize(detector(), "rv1106b", samples(32)).report
     assert report.exit_code == 5 and report.accuracy["advice"].startswith("Try --split-host")
     options = {"data": samples(32), "quantize": npuopt.QuantizeOptions(), "split_host": True}
-    report = npuopt.optimize(detector(), "rv1106", **options).report
+    report = npuopt.optimize(detector(), "rv1106b", **options).report
     assert report.exit_code == 0 and report.accuracy["task"] == "boxes"
 
 

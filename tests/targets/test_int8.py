@@ -42,6 +42,12 @@ def test_a_compiled_detector_keeps_its_scores(installed, tmp_path, chip):
     assert report.exit_code == 0 and check["verdict"] == "agrees" and not check["detail"]
 
 
+def test_a_chip_without_floats_keeps_a_detectors_scores_in_int16(installed, tmp_path):
+    report = build(detector(), installed("rv1106"), tmp_path)
+    assert report.exit_code == 0 and report.compilation["checked"]
+    assert {"INT8", "INT16"} <= set((tmp_path / "m.rknn.log").read_text().split())
+
+
 def test_what_a_compiler_spoils_in_int8_stays_in_floats(installed, tmp_path):
     weights = {"v": weight(8, 3, 1, 1), "w": weight(8, 8, 2, 2), "c": (8,)}
     source = model(PICTURE, "b = Conv(x, v) a = Relu(b) y = ConvTranspose(a, w, c)", **weights)

@@ -16,6 +16,7 @@ import numpy as np
 BUILD_OPTIONS = ("auto_hybrid", "rknn_batch_size")  # The others are rknn.config's.
 PROFILE = "model.quantization.cfg"
 KEPT = "kept." + PROFILE  # A bundle has it, in place of the samples that it was made from.
+WITH_INT16 = ("rv1103", "rv1106")  # They have no floats.
 # What the toolkit appends to a name when it moves, converts or fuses the tensor.
 COPY = re.compile(r"([-_](rs|tp|sw|mm|int8|sdpa)|#\d+)$")
 
@@ -60,14 +61,17 @@ def write_profile(rknn: Any, settings: Dict[str, Any]) -> None:
         profile = yaml.load(file)
     entries = profile["quantize_parameters"]
     ranges, floats = settings["ranges"], set(settings["floats"])
+    finer = "int16" if settings["chip"] in WITH_INT16 else "float16"
     for key, entry in entries.items():
         name = key
         while name not in ranges and COPY.search(name):
             name = COPY.sub("", name)
         if name in ranges:
             entry["min"], entry["max"] = ([end] for end in ranges[name])
-        if name in floats and entry["dtype"] == "int8" and not key.endswith("_int8"):
-            profile["custom_quantize_layers"][key] = "float16"
+        # An output is listed as float32, whatever its layer computes in.
+        is_rounded = entry["dtype"] == "int8" or key in settings["outputs"]
+        if name in floats and is_rounded and not key.endswith("_int8"):
+            profile["custom_quantize_layers"][key] = finer
     if os.path.exists(KEPT):
         with open(KEPT) as file:
             kept = yaml.load(file)

@@ -100,7 +100,7 @@ def _small(name: str, family: str, *precisions: str) -> Target:
         add=(*SMALL_FAULTS, *placement_limits(family, SMALL_RUNTIME), *reported_limits(family)),
         without=("GRU", "LSTM", "Sqrt"),
         precisions=("int8", *precisions),
-        integers=integers.RKNN2_WITHOUT_FLOATS,
+        integers=integers.RKNN2_WITH_INT16 if precisions else integers.RKNN2_WITHOUT_FLOATS,
         cpu_operators=operators("Exp ReduceMax ScatterND"),
         cpu_layers=SMALL_RUNTIME,
         engine=ENGINES["rv1106"],
