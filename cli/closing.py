@@ -95,6 +95,6 @@ def cells_of(report: Report) -> list[str]:
         report.target,
         (precision_of(report) or (time.precision if time else "")).upper(),
         deciding.outcome + why,
-        accuracy_of(report),
+        accuracy_of(report) if report.legal else "",
         milliseconds(time.after) if time else "",
     ]
