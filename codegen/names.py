@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Iterator
 
-_LONGEST = 150
+_LONGEST = 127  # RKNN-Toolkit2 cuts a longer name, and then cannot find its tensor.
 # TPU-MLIR passes names to numpy.savez as keywords.
 _RESERVED = ("file", "allow_pickle")
 
