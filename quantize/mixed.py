@@ -46,7 +46,9 @@ class Lift:
 def may_float(network: Network, layer: FusedLayer) -> bool:
     """Whether the chip runs this layer in floats, or else in INT16, at a bearable speed."""
     chip, is_product = network.chip, layer.linear and layer.linear.is_trained
-    return chip.has_int16 or (chip.can_lift and (chip.float_products or not is_product))
+    if chip.has_int16:
+        return layer.head.op_type not in chip.only_int8
+    return chip.can_lift and (chip.float_products or not is_product)
 
 
 def float_tail(network: Network, trap: Trap) -> set[FusedLayer]:

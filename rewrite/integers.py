@@ -33,6 +33,7 @@ class Integers:
     float_products: bool = True  # Whether a Conv in floats is fast enough to be worth having.
     only_integers: bool = False  # Whether the NPU has no floats at all.
     has_int16: bool = False  # Whether single layers can run in that, where others have floats.
+    only_int8: frozenset[str] = frozenset()  # The operators that cannot.
     passes: tuple[str, ...] = ()  # Optional ones that do beforehand what the compiler will do.
 
     @property

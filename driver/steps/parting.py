@@ -110,7 +110,9 @@ class _Probe:
         """The layers to keep in floats. One that is in floats may be misreading integers."""
         makers = [self.network.maker.get(value) for value in layer.inputs]
         suspects = [layer] if layer in self.integer else filter(None, makers)
-        return [x for x in suspects if x in self.integer] if self.network.chip.can_lift else []
+        chip = self.network.chip
+        able = [x for x in suspects if chip.can_lift and x.head.op_type not in chip.only_int8]
+        return [x for x in able if x in self.integer]
 
     def wrong_alone(self) -> list[FusedLayer]:
         """One build shows every tensor, so each layer is judged on the simulator's own inputs."""

@@ -28,7 +28,11 @@ RKNN2 = Integers(
 
 
 RKNN2_WITHOUT_FLOATS = replace(RKNN2, float_products=False, only_integers=True)
-RKNN2_WITH_INT16 = replace(RKNN2_WITHOUT_FLOATS, has_int16=True)  # API Reference 2.3.2, 2.2.
+RKNN2_WITH_INT16 = replace(
+    RKNN2_WITHOUT_FLOATS,
+    has_int16=True,  # API Reference 2.3.2, 2.2.
+    only_int8=operators("DepthToSpace Resize"),  # Toolkit 2.5.0 crashes on some.
+)
 
 SHORT_WEIGHTS = {
     "w4a16": ShortWeights(

@@ -48,6 +48,20 @@ def test_a_chip_without_floats_keeps_a_detectors_scores_in_int16(installed, tmp_
     assert {"INT8", "INT16"} <= set((tmp_path / "m.rknn.log").read_text().split())
 
 
+def test_a_resize_stays_in_int8_between_layers_in_int16(installed, tmp_path):
+    body = 'a = Conv(x, v) b = Resize<mode="linear">(a, , twice) y = Conv(b, w)'
+    weights = {"v": weight(8, 3, 1, 1), "w": weight(8, 8, 1, 1), "twice": np.float32([1, 1, 2, 2])}
+    report = build(model(PICTURE, body, **weights), installed("rv1106"), tmp_path, max_loss=0.9)
+    lifted = {x.op_type for x in report.accuracy.layers if x.in_floats}
+    assert report.compilation.ok and lifted == {"Conv"}
+
+
+def test_an_output_with_a_long_name_compiles(installed, tmp_path):
+    source = model(PICTURE, "y = Conv(x, v)", v=weight(8, 3, 1, 1))
+    source.graph.node[0].output[0] = source.graph.output[0].name = "model/layer_" * 12
+    assert build(source, installed("rk3588"), tmp_path).compilation.checked
+
+
 def test_what_a_compiler_spoils_in_int8_stays_in_floats(installed, tmp_path):
     weights = {"v": weight(8, 3, 1, 1), "w": weight(8, 8, 2, 2), "c": (8,)}
     source = model(PICTURE, "b = Conv(x, v) a = Relu(b) y = ConvTranspose(a, w, c)", **weights)
