@@ -151,11 +151,12 @@ def resize_line_as_plane(node: ir.Node, new: Builder) -> Replacement:
 
 @rule("Resize", "Upsample", mends=_LIMITS)
 def repeat_pixels_plainly(node: ir.Node, new: Builder) -> Replacement:
-    """Write a nearest Resize that only repeats each pixel in the form that every target has."""
+    """Write a Resize that only repeats each pixel in the form that every target has."""
     resize = Resize.of(node)
-    if resize.mode != "nearest" or len(resize.before) != 4 or resize.axes != [2, 3]:
+    is_nearest, is_of_one_pixel = resize.mode == "nearest", resize.before[2:] == (1, 1)
+    if not (is_nearest or is_of_one_pixel) or len(resize.before) != 4 or resize.axes != [2, 3]:
         return None
-    is_plain = (resize.coordinates, resize.rounding) == ("asymmetric", "floor")
+    is_plain = is_nearest and (resize.coordinates, resize.rounding) == ("asymmetric", "floor")
     if resize.keeps_aspect or _crops(node, resize) or (is_plain and argument(node, "sizes")):
         return None
     for axis in resize.axes:

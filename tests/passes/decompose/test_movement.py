@@ -268,6 +268,14 @@ def test_tensorflows_nearest_resize_stays_a_resize(sizes, down, across, chip):
     assert op_types(mends(repeat_pixels_plainly, model, chip)) == ["Resize"]
 
 
+@given(st.integers(2, 9), st.integers(2, 9))
+def test_a_blend_of_one_pixel_is_a_repeat(down, across):
+    how = {"mode": "linear", "coordinate_transformation_mode": "asymmetric"}
+    model = one("Resize", (1, 2, 1, 1), scales=[1.0, 1, down, across], **how)
+
+    assert op_types(mends(repeat_pixels_plainly, model, "bm1684x")) == ["Resize"]
+
+
 def test_a_resize_that_shifts_its_pixels_is_no_repeat():
     how = {"coordinate_transformation_mode": "half_pixel", "nearest_mode": "floor"}
     model = one("Resize", (1, 2, 3, 3), scales=[1.0, 1, 2, 2], **how)
