@@ -10,7 +10,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from ..irgraph.kinds import SETTINGS
+from ..irgraph.kinds import ARITHMETIC, SETTINGS, UNARY
 from ..irgraph.query import (
     Declined,
     argument,
@@ -149,6 +149,22 @@ class Network:
     def outputs(self, values: Values) -> list[Data]:
         """The graph's outputs, from a run that has ended."""
         return [values[value] for value in self.graph.outputs]
+
+
+def is_activation(network: Network, layer: FusedLayer) -> bool:
+    """Whether the layer and all after it, up to dense layers, treat each number on its own."""
+    pending, seen = [layer], set[FusedLayer]()
+    while pending:
+        seen.add(each := pending.pop())
+        stored = (x for node in each.nodes for x in reads(node) if is_constant(x))
+        is_alike = len({static_shape(x) for x in (*each.inputs, *each.outputs)}) == 1
+        is_pointwise = all(is_op(node, "Pow", *ARITHMETIC, *UNARY) for node in each.nodes)
+        if not (is_alike and is_pointwise and all(static_shape(x) in ((), (1,)) for x in stored)):
+            return False
+        if each.outputs[0].is_graph_output():
+            return False
+        pending += [x for x in network.readers[each.outputs[0]] if not x.linear and x not in seen]
+    return True
 
 
 def _layer(nodes: tuple[ir.Node, ...], chip: Integers) -> FusedLayer:

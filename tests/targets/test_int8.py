@@ -152,6 +152,24 @@ def test_the_simulator_keeps_a_transformer_with_loud_channels(installed, tmp_pat
     assert len(re.findall(r"\bConv\w* +INT8", (tmp_path / "m.rknn.log").read_text())) == 4
 
 
+def test_a_gated_activation_between_products_needs_no_transpose(installed, tmp_path):
+    body = """
+        n = LayerNormalization(x, gain) a = MatMul(n, first) b = MatMul(n, second)
+        t = Tanh(a) g = Mul(t, b) d = MatMul(g, down) r = Add(d, x) y = LayerNormalization(r, gain)
+    """
+    weights = {"first": weight(32, 64), "second": weight(32, 64, seed=1), "down": weight(64, 32)}
+    source = model("float[1,16,32] x", body, 17, gain=np.ones(32, np.float32), **weights)
+    data = [{"x": x} for x in np.random.default_rng(0).standard_normal((16, 1, 16, 32), np.float32)]
+    options = {"output": tmp_path / "m.onnx", "compile": npuopt.CompileOptions("int8")}
+
+    report = npuopt.optimize(source, installed("rk3588"), data=data, **options).report
+
+    layers = re.findall(r"\] \d+ +(\w+) +\w+ +[NC]PU ", (tmp_path / "m.rknn.log").read_text())
+    products = [at for at, layer in enumerate(layers) if layer.startswith("Conv")]
+    assert report.compilation.checked and len(products) == 3
+    assert "Transpose" not in layers[products[0] : products[-1]]
+
+
 def test_an_edited_range_is_obeyed_before_a_product_over_tokens(installed, tmp_path):
     weights = {"v": weight(8, 3, 1, 1), "square": weight(16, 16)}
     source = model(PICTURE, "b = Conv(x, v) a = Relu(b) y = MatMul(a, square)", **weights)
