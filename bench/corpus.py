@@ -44,7 +44,6 @@ MODELS = {
     )
 }
 
-# Chosen by name before any result was seen. No rule was tuned on them.
 PUBLISHED = {
     name: Model(name, {input_name: (1, 3, *size)}, source=source)
     for name, input_name, size, source in (

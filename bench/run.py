@@ -23,6 +23,7 @@ from npuopt.files import atomic
 ROOT = Path(__file__).resolve().parents[1]
 MEASURED = ("shipped", "legal", "speed", "peers", "time")
 PARTS = ("corpus", *MEASURED, "docs")
+SLOW = ("peers", "time")  # Run only when they are named.
 KNOWN = MODELS | PUBLISHED
 
 
@@ -32,7 +33,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--work", type=Path, default=ROOT / "bench" / "work", help="for models, builds and results")
     add("--trained", type=Path, metavar="FOLDER", help="models with samples, for the part shipped")
     add("--models", nargs="+", default=[], metavar="NAME", help="only these")
-    add("--parts", nargs="+", choices=PARTS, default=[part for part in PARTS if part != "peers"])
+    add("--parts", nargs="+", choices=PARTS, default=[x for x in PARTS if x not in SLOW])
     add("--repeats", type=int, choices=range(1, 100), default=3, metavar="N", help="timed runs")
     add("--again", action="store_true", help="measure even what is up to date")
     return parser.parse_args()
