@@ -124,11 +124,10 @@ def optimize(options: _Optimize) -> Result:
             drafts = stack.enter_context(drafts_for(job, asked))
             return _make(prepared(), asked, drafts)
 
-        if is_auto(options):
-            made, note = choose(job, plan, options, attempt)
-            made.report.notes.append(note)
-        else:
-            made = attempt(options)
+        if not is_auto(options):
+            return _publish(attempt(options))
+        made, note = choose(job, plan, options, attempt)
+        made.report.notes.append(note)
         return _publish(made)
 
 

@@ -46,9 +46,8 @@ class Lift:
 def may_float(network: Network, layer: FusedLayer) -> bool:
     """Whether the chip runs this layer in floats, or else in INT16, at a bearable speed."""
     chip, is_product = network.chip, layer.linear and layer.linear.is_trained
-    if chip.has_int16:
-        return layer.head.op_type not in chip.only_int8
-    return chip.can_lift and (chip.float_products or not is_product)
+    is_bearable = chip.has_int16 or chip.float_products or not is_product
+    return is_bearable and chip.lifts(layer.head.op_type)
 
 
 def float_tail(network: Network, trap: Trap) -> set[FusedLayer]:

@@ -60,15 +60,13 @@ class Scheme:
     def int16_grids(self) -> Grids:
         """For the results of the layers in INT16. Inner ones have room for louder samples."""
         network, found = self.network, {}
-        for layer in network.layers if network.chip.has_int16 else ():
-            for value in (
-                x for x in layer.outputs if layer not in self.integer and x in self.grids
-            ):
-                is_inner = not value.is_graph_output() and self.integer.isdisjoint(
-                    network.readers[value]
-                )
-                span = self.grids[value].widened(2 if is_inner else 1).span
-                found[value] = TensorGrid.over(span, network.chip, bits=16)
+        layers = network.layers if network.chip.has_int16 else ()
+        results = (value for x in layers if x not in self.integer for value in x.outputs)
+        for value in filter(self.grids.__contains__, results):
+            is_inner = self.integer.isdisjoint(network.readers[value])
+            room = 2 if is_inner and not value.is_graph_output() else 1
+            span = self.grids[value].widened(room).span
+            found[value] = TensorGrid.over(span, network.chip, bits=16)
         return found
 
     def muls(self, layer: FusedLayer, values: Sequence[ir.Value]) -> Gains:

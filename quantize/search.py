@@ -164,12 +164,12 @@ def lift_layers(search: Search) -> None:
 def _enough(search: Search) -> Lift | None:
     """The least that makes the verdict safe, or else the most that is worth its time."""
     bench, loss, chosen = search.bench, search.best.loss, None
+    if bench.network.chip.has_int16 and loss <= 1:
+        return None  # A compiler follows such a build less closely, which a margin is not worth.
     least = bench.time(bench.able)
     cheap = least * (1 + _CHEAP)
     allowed = least + max(least, _SHORTEST) * bench.brief.most_slowdown
     most = min(allowed, max(cheap, bench.time.in_floats) if loss > 1 else cheap)
-    if bench.network.chip.has_int16 and loss <= 1:
-        return None  # A compiler follows such a build less closely, which a margin is not worth.
     for lift in search.lifts():
         left, is_cheap = loss * lift.loss_left, lift.microseconds <= cheap
         if lift.microseconds <= most and (is_cheap or left <= _NEAR_MISS):

@@ -41,9 +41,13 @@ class Integers:
         """Whether a layer of an INT8 build can run in anything finer."""
         return self.has_int16 or not self.only_integers
 
+    def lifts(self, op_type: str) -> bool:
+        """Whether a layer of this operator can."""
+        return self.can_lift and op_type not in self.only_int8
+
     @property
     def finer(self) -> str:
-        """What messages call that."""
+        """What messages call that precision."""
         return "INT16" if self.has_int16 else "floats"
 
 

@@ -111,8 +111,7 @@ class _Probe:
         makers = [self.network.maker.get(value) for value in layer.inputs]
         suspects = [layer] if layer in self.integer else filter(None, makers)
         chip = self.network.chip
-        able = [x for x in suspects if chip.can_lift and x.head.op_type not in chip.only_int8]
-        return [x for x in able if x in self.integer]
+        return [x for x in suspects if x in self.integer and chip.lifts(x.head.op_type)]
 
     def wrong_alone(self) -> list[FusedLayer]:
         """One build shows every tensor, so each layer is judged on the simulator's own inputs."""
